@@ -1,0 +1,1 @@
+"""Timings of gffn beside its peers. `docs/performance.md` lists the commands."""

@@ -1,0 +1,125 @@
+"""The gradient of mean(y^2) in each peer, written as its own users would write it.
+
+Each function takes a workload and a batch, and returns a call that computes one
+gradient and waits for it. Imports are local because no environment needs all peers.
+"""
+
+from collections.abc import Callable
+from itertools import pairwise
+
+import numpy as np
+
+from . import reference
+from .workloads import Workload, depths
+
+Step = Callable[[], object]
+
+
+def jax_step(model: object, x: np.ndarray, apply: Callable) -> Step:
+    import equinox as eqx
+    import jax
+
+    jax.config.update("jax_default_matmul_precision", "highest")
+    gradient = eqx.filter_jit(eqx.filter_grad(lambda m, x: (apply(m, x) ** 2).mean()))
+    batch = jax.numpy.asarray(x)
+    return lambda: jax.block_until_ready(gradient(model, batch))
+
+
+def connex_model(workload: Workload, affine: str):
+    import connex
+    import jax
+
+    successors: dict[int, list[int]] = {}
+    for source, target in workload.edges.tolist():
+        successors.setdefault(source, []).append(target)
+    spec = connex.GraphSpec(successors, workload.inputs, workload.outputs)
+    ops = connex.ops.default_ops(affine=affine, activation=jax.numpy.tanh)
+    return connex.NeuralDAG(spec, ops=ops, key=jax.random.key(0))
+
+
+def connex(workload: Workload, x: np.ndarray, affine: str) -> Step:
+    return jax_step(connex_model(workload, affine), x, lambda m, x: m.batched(x))
+
+
+def _torch():
+    import torch
+
+    cuda = torch.cuda.is_available()
+    torch.set_float32_matmul_precision("highest")
+    torch.set_default_device("cuda" if cuda else "cpu")
+    return torch, torch.cuda.synchronize if cuda else lambda: None
+
+
+def kpnn2(workload: Workload, x: np.ndarray, layer: str) -> Step:
+    import kpnn2
+    import pandas as pd
+
+    torch, wait = _torch()
+    names = np.char.zfill(workload.edges.astype(str), 8)
+    spec = kpnn2.parse_layered(pd.DataFrame(names, columns=["source", "target"]))
+    hops = torch.nn.ModuleList(
+        kpnn2.PackedLinear.from_hop(hop)
+        if layer == "packed"
+        else kpnn2.MaskedLinear(hop.to_mask())
+        for hop in spec.hops
+    )
+    batch = torch.tensor(x)
+
+    def step():
+        hops.zero_grad()
+        saved = {0: batch}
+        for hop, linear in zip(spec.hops, hops, strict=True):
+            z = linear(kpnn2.gather_hop_inputs(saved, hop))
+            # In every workload the outputs are exactly the last layer.
+            saved[hop.target_layer] = z if hop is spec.hops[-1] else torch.tanh(z)
+        saved[len(hops)].square().mean().backward()
+        wait()
+
+    return step
+
+
+def torch_sparse(workload: Workload, x: np.ndarray) -> Step:
+    """Per level one CSR product each way, and one `sampled_addmm` for all weights."""
+    torch, wait = _torch()
+    n = workload.n_nodes
+    depth = depths(workload.edges, n)
+    row = np.argsort(np.argsort(depth, kind="stable"))
+    source, target = row[workload.edges].T
+    fan_in = np.bincount(target)[target]
+    weight = np.random.default_rng(0).normal(size=len(source)) / np.sqrt(fan_in)
+
+    def csr(rows, columns, start, stop):
+        own = (start <= rows) & (rows < stop)
+        index = torch.tensor(np.stack([rows[own] - start, columns[own]]))
+        values = torch.tensor(weight[own], dtype=torch.float32)
+        matrix = torch.sparse_coo_tensor(index, values, (stop - start, n))
+        return matrix.coalesce().to_sparse_csr()
+
+    bounds = np.cumsum(np.bincount(depth)).tolist()
+    levels = [*pairwise(bounds)]
+    forward = [csr(target, source, *level) for level in levels]
+    backward = [csr(source, target, *level) for level in levels[:-1]]
+    pattern = csr(target, source, 0, n)
+    value, bar, bias = torch.zeros(n, len(x)), torch.zeros(n, len(x)), torch.zeros(n, 1)
+    batch, last = torch.tensor(x), levels[-1][0]
+
+    def step():
+        value[: workload.n_inputs] = batch.T
+        for (start, stop), matrix in zip(levels, forward, strict=True):
+            own = value[start:stop]
+            torch.addmm(bias[start:stop], matrix, value, out=own)
+            if start != last:
+                own.tanh_()
+        torch.mul(value[last:], 2 / value[last:].numel(), out=bar[last:])
+        for (start, stop), matrix in zip(levels[-2::-1], backward[::-1], strict=True):
+            torch.ops.aten.tanh_backward(
+                matrix @ bar, value[start:stop], grad_input=bar[start:stop]
+            )
+        bars = torch.sparse.sampled_addmm(pattern, bar, value.T, beta=0), bar.sum(1)
+        wait()
+        return bars
+
+    _, expected = reference.gradient(workload, weight, np.zeros(n), x)
+    actual = step()[0].values().cpu()
+    reference.assert_close(actual, expected[np.lexsort((source, target))])
+    return step

@@ -1,0 +1,30 @@
+"""From a declared graph to a plan: inline, lay out, group and schedule, in NumPy."""
+
+from ._blueprint import Blueprint as Blueprint
+from ._circuit import Circuit as Circuit
+from ._circuit import Column as Column
+from ._devices import DEVICES as DEVICES
+from ._devices import Device as Device
+from ._kinds import Classified as Classified
+from ._kinds import Family as Family
+from ._kinds import General as General
+from ._kinds import Kind as Kind
+from ._kinds import Routing as Routing
+from ._kinds import check_shape as check_shape
+from ._kinds import classify as classify
+from ._passes import circuit_of as circuit_of
+from ._passes import plan_of as plan_of
+from ._plan import PAD as PAD
+from ._plan import Block as Block
+from ._plan import Finish as Finish
+from ._plan import Index as Index
+from ._plan import Mapped as Mapped
+from ._plan import Pass as Pass
+from ._plan import Plan as Plan
+from ._plan import Pull as Pull
+from ._plan import Sparse as Sparse
+from ._plan import Stage as Stage
+from ._plan import Step as Step
+from ._plan import Task as Task
+from ._plan import Window as Window
+from ._skeleton import Skeleton as Skeleton

@@ -1,0 +1,51 @@
+"""Finds units that read the same rows, however the graph was declared."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from ..graph import Indices, Ragged
+from ._circuit import Circuit
+
+# Fewer units than this gain too little from sharing a gather.
+SMALLEST_CELL = 4
+
+
+class Cells(NamedTuple):
+    atoms: Ragged
+    size: Indices
+    """The number of units in each cell."""
+
+    @property
+    def leaders(self) -> Indices:
+        return self.atoms.values[self.atoms.starts[:-1]]
+
+    def take(self, cells: Indices) -> "Cells":
+        return Cells(self.atoms.take(cells), self.size[cells])
+
+
+def find_cells(
+    circuit: Circuit, atoms: Indices, smallest: int = SMALLEST_CELL
+) -> Cells:
+    """Merges atoms with equal lists of sources, if they have `smallest` units together."""
+    sources, own = circuit.sources.take(atoms), np.arange(len(atoms))
+    mixed = (sources.values * 2**32 + sources.positions + 1).astype(np.uint64)
+    for _ in range(2):
+        mixed = (mixed ^ (mixed >> np.uint64(31))) * np.uint64(0x9E3779B97F4A7C15)
+    _, first, group = np.unique(
+        sources.sum(mixed), return_index=True, return_inverse=True
+    )
+    # The hash only proposes a leader; the lists themselves decide.
+    leader = np.where(
+        sources.lengths[first[group]] == sources.lengths, first[group], own
+    )
+    differences = sources.sum(
+        (sources.take(leader).values != sources.values).astype(int)
+    )
+    leader = np.where(differences == 0, leader, own)
+    together = np.bincount(leader, circuit.size[atoms], len(atoms))
+    _, cell = np.unique(
+        np.where(together[leader] >= smallest, leader, own), return_inverse=True
+    )
+    size = np.bincount(cell, circuit.size[atoms]).astype(np.int64)
+    return Cells(Ragged.grouped(cell, atoms, 0), size)

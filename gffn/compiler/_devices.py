@@ -1,0 +1,56 @@
+"""What the scheduler assumes of each device. Work is counted in edges per example."""
+
+from dataclasses import dataclass, replace
+
+
+@dataclass(frozen=True)
+class Device:
+    lockstep: bool
+    """Whether loops need static trip counts; see `Pass`."""
+    unrolled_levels: int
+    """A graph with more levels than this runs its middle as one loop."""
+    unrolls_sparse: bool
+    """Whether levels that are not dense get a stage each in a shallow graph."""
+    dense_above: float
+    """The density from which a matrix product, zeros included, beats a gather."""
+    step_work: int
+    """The most work in one step of a loop, which bounds its temporary arrays."""
+    step_overhead: int
+    """The fixed cost of a step."""
+    tile: int | None
+    """The most examples that go through a loop at once."""
+
+
+# Steps whose gathered rows stay in the first two cache levels; measured on x86.
+_CPU = Device(
+    lockstep=False,
+    unrolled_levels=12,
+    unrolls_sparse=False,
+    dense_above=0.2,
+    step_work=1280,
+    step_overhead=24,
+    tile=256,
+)
+
+# A launch takes microseconds, in which a GPU does thousands of edges for a batch of
+# hundreds, so steps are whole levels. These figures follow from that ratio and from
+# the ratio of arithmetic to memory speed; they are not measured.
+_GPU = Device(
+    lockstep=True,
+    unrolled_levels=32,
+    unrolls_sparse=True,
+    dense_above=1 / 48,
+    step_work=2**16,
+    step_overhead=2**12,
+    tile=8192,
+)
+
+DEVICES = {
+    "cpu": _CPU,
+    "gpu": _GPU,
+    "tpu": replace(_GPU, dense_above=1 / 1024),
+    # For derivatives of higher order, which JAX takes while the device is unknown.
+    "portable": replace(
+        _CPU, lockstep=True, step_work=1024, step_overhead=64, tile=None
+    ),
+}

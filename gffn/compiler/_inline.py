@@ -1,0 +1,127 @@
+"""Flattens a blueprint, nested networks included, into atoms that read rows.
+
+A row is one unit: one number for each example. An atom is a neuron that is not itself
+a network.
+"""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+from jaxtyping import Float
+
+from ..graph import Indices, Ragged, offsets, ranges
+from ..neurons import Concatenate
+from ._blueprint import Blueprint
+from ._kinds import Kind, classify
+
+
+@dataclass(frozen=True, eq=False)
+class Atoms:
+    """Atoms in the order of the flat vector. The inputs' rows come first, then theirs."""
+
+    n_input_rows: int
+    kinds: list[Kind]
+    kind_of: Indices
+    sources: Ragged
+    """For each atom, the rows that it reads."""
+    vertex_of: Indices
+    """For each atom, the node of the outermost graph that it is part of."""
+    ports: Ragged
+    """For each vertex of the outermost graph, the rows of its output."""
+    exits: Indices
+    """The rows of the network's output."""
+    dropout: Float[np.ndarray, " rows"]
+
+
+def inline(blueprint: Blueprint) -> Atoms:
+    graph, sizes = blueprint.graph, blueprint.sizes
+    nested = {
+        id(kind): _sealed(inline(kind))
+        for kind in blueprint.kinds
+        if isinstance(kind, Blueprint)
+    }
+    instances = [
+        (vertex, nested[id(kind)])
+        for kind, vertices in blueprint.by_kind()
+        if id(kind) in nested
+        for vertex in vertices
+    ]
+
+    n_rows = sizes.copy()
+    for vertex, inner in instances:
+        n_rows[vertex] = len(inner.dropout) - inner.n_input_rows
+    first_row = offsets(n_rows)
+    ports = Ragged.of_lengths(sizes, ranges(first_row[:-1], sizes))
+    keep = np.ones(first_row[-1])
+    for vertex, inner in instances:
+        ports[vertex][:] = first_row[vertex] + inner.exits - inner.n_input_rows
+        own = slice(first_row[vertex], first_row[vertex + 1])
+        keep[own] = 1 - inner.dropout[inner.n_input_rows :]
+    keep[ports.values] *= 1 - np.repeat(blueprint.dropout, sizes)
+    reads = graph.sources.expand(ports)
+
+    numbers: dict[Kind, int] = {}
+
+    def number(kinds: list) -> Indices:
+        """Each kind's place among all the atoms' kinds, and -1 for a network."""
+        places = [
+            numbers.setdefault(kind, len(numbers)) if isinstance(kind, Kind) else -1
+            for kind in kinds
+        ]
+        return np.array(places, np.int64)
+
+    kind_of = number([*blueprint.kinds])[blueprint.kind_of]
+    plain = graph.n_inputs + np.flatnonzero(kind_of >= 0)
+    parts = [(plain, kind_of[kind_of >= 0], reads.take(plain))]
+    for vertex, inner in instances:
+        own = np.arange(*first_row[vertex : vertex + 2])
+        sources = inner.sources.map(np.concatenate([reads[vertex], own]))
+        kinds = number(inner.kinds)[inner.kind_of]
+        parts.append((np.full(len(kinds), vertex), kinds, sources))
+    vertices, kinds, sources = zip(*parts, strict=True)
+    order = np.argsort(np.concatenate(vertices), kind="stable")
+    return Atoms(
+        n_input_rows=blueprint.input_size,
+        kinds=[*numbers],
+        kind_of=np.concatenate(kinds)[order],
+        sources=Ragged.concatenate(sources).take(order) if instances else sources[0],
+        vertex_of=np.concatenate(vertices)[order],
+        ports=ports,
+        exits=ports.take(graph.output_indices).values,
+        dropout=1 - keep,
+    )
+
+
+def _sealed(atoms: Atoms) -> Atoms:
+    """Gives a nested network copies of the rows that it must not share.
+
+    Its inputs need them if it drops some out. Its outputs need them if it reads them
+    itself, because to the graph outside, the node's output feeds only its successors.
+    """
+    n_inputs, n_rows = atoms.n_input_rows, len(atoms.dropout)
+    if atoms.dropout[:n_inputs].any():
+        moved = np.arange(n_rows)
+        moved[:n_inputs] += n_rows
+        inside = replace(
+            atoms, sources=atoms.sources.map(moved), exits=moved[atoms.exits]
+        )
+        atoms = _with_copy(inside, np.arange(n_inputs), atoms.dropout[:n_inputs])
+    shared = np.append(atoms.sources.values, np.arange(n_inputs))
+    if np.isin(atoms.exits, shared).any():
+        exits = len(atoms.dropout) + np.arange(len(atoms.exits))
+        atoms = replace(
+            _with_copy(atoms, atoms.exits, np.zeros(len(exits))), exits=exits
+        )
+    return atoms
+
+
+def _with_copy(atoms: Atoms, rows: Indices, dropout: np.ndarray) -> Atoms:
+    return replace(
+        atoms,
+        kinds=[*atoms.kinds, classify(Concatenate(), ((len(rows),),)).kind],
+        kind_of=np.append(atoms.kind_of, len(atoms.kinds)),
+        sources=Ragged.concatenate(
+            [atoms.sources, Ragged.of_lengths([len(rows)], rows)]
+        ),
+        dropout=np.append(atoms.dropout, dropout),
+    )

@@ -1,0 +1,223 @@
+"""What the compiler knows of a neuron: enough to tell which nodes can run together."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, NamedTuple, TypeVar
+
+import equinox as eqx
+import jax
+import numpy as np
+
+from ..graph import Ragged, check_limit
+from ..neurons import (
+    REDUCTIONS,
+    AbstractEdgewiseNeuron,
+    AbstractGeneralNeuron,
+    AbstractNeuron,
+    AbstractRoutingNeuron,
+    PerEdge,
+    Shape,
+    evolve,
+    transfer_of,
+)
+from ._skeleton import Skeleton
+
+Neuron = TypeVar("Neuron", bound=AbstractNeuron)
+Count = TypeVar("Count", int, np.ndarray)
+
+
+@dataclass(frozen=True)
+class Family:
+    """Edge-wise neurons that differ at most in size, fan-in and transfer function."""
+
+    skeleton: Skeleton
+    edge_fields: tuple[str, ...]
+    unit_fields: tuple[str, ...]
+
+    @cached_property
+    def neuron(self) -> AbstractEdgewiseNeuron:
+        return self.skeleton.build()
+
+    @cached_property
+    def linear_field(self) -> str | None:
+        """The weights' field, if the reduced terms are a matrix product."""
+        is_sum = REDUCTIONS[self.neuron.reduction].partials is None
+        return self.neuron.linear_field() if is_sum else None
+
+    def params_per_unit(self, fan_in: Count) -> Count:
+        return len(self.edge_fields) * fan_in + len(self.unit_fields)
+
+
+@dataclass(frozen=True)
+class General:
+    """General neurons of one kind and shape."""
+
+    skeleton: Skeleton
+    fan_in: int
+    shape: Shape
+
+
+@dataclass(frozen=True)
+class Routing:
+    skeleton: Skeleton
+    input_shapes: tuple[Shape, ...]
+    routes: Ragged = field(compare=False)
+
+
+Body = Family | General | Routing
+
+
+@dataclass(frozen=True)
+class Kind:
+    """A neuron without its parameters: a transfer function after a body."""
+
+    body: Body
+    transfer: Skeleton
+    shape: Shape
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @cached_property
+    def name(self) -> str:
+        return type(self.body.skeleton.build()).__name__
+
+    def n_params(self, fan_in: Count) -> Count:
+        if isinstance(self.body, Family):
+            return (
+                self.size * self.body.params_per_unit(fan_in) + self.transfer.n_params
+            )
+        return 0 * fan_in + self.body.skeleton.n_params + self.transfer.n_params
+
+    def split(self, values: Any, fan_in: int) -> tuple[dict[str, Any], list[Any]]:
+        """Cuts a node's part of the flat vector into its body's and transfer's arrays."""
+        end = len(values) - self.transfer.n_params
+        transfer = [*_cut(values[end:], self.transfer).values()]
+        if not isinstance(self.body, Family):
+            return _cut(values[:end], self.body.skeleton), transfer
+        units = values[:end].reshape(self.size, self.body.params_per_unit(fan_in))
+        body = {
+            name: units[:, i * fan_in : (i + 1) * fan_in]
+            for i, name in enumerate(self.body.edge_fields)
+        }
+        for i, name in enumerate(self.body.unit_fields, len(body) * fan_in):
+            body[name] = units[:, i]
+        return body, transfer
+
+    def neuron(
+        self, values: Any, fan_in: int, convert: Callable = lambda array: array
+    ) -> AbstractNeuron:
+        """The neuron that carries a node's part of the flat vector."""
+        body, transfer = jax.tree.map(convert, self.split(values, fan_in))
+        if isinstance(self.body, Family):
+            neuron = _set(self.body.neuron, size=self.size, **body)
+        else:
+            skeleton = self.body.skeleton
+            neuron = skeleton.build(body[slot.name] for slot in skeleton.slots)
+        return _set(neuron, transfer=self.transfer.build(transfer))
+
+
+class Classified(NamedTuple):
+    kind: Kind
+    body: dict[str, Any]
+    """The arrays that the declaration carries, by field or path."""
+    transfer: list[Any]
+
+
+def _cut(values: Any, skeleton: Skeleton) -> dict[str, Any]:
+    arrays, start = {}, 0
+    for slot in skeleton.slots:
+        arrays[slot.name] = values[start : start + slot.size].reshape(slot.shape)
+        start += slot.size
+    return arrays
+
+
+def _set(neuron: Neuron, /, **fields: object) -> Neuron:
+    """Replaces those of the fields that the neuron has."""
+    return evolve(neuron, **{k: v for k, v in fields.items() if k in vars(neuron)})
+
+
+def _as_float(value: Any) -> Any:
+    return value if eqx.is_inexact_array(value) else np.asarray(value, float)
+
+
+def classify(neuron: AbstractNeuron, input_shapes: tuple[Shape, ...]) -> Classified:
+    """Separates a neuron's kind from its parameters.
+
+    The kind of an edge-wise neuron does not depend on `input_shapes`.
+    """
+    if isinstance(neuron, AbstractEdgewiseNeuron):
+        body, shape, carried = _edgewise(neuron)
+    elif isinstance(neuron, AbstractGeneralNeuron):
+        body, shape, carried = _general(neuron, input_shapes)
+    elif isinstance(neuron, AbstractRoutingNeuron):
+        body, shape, carried = _routing(neuron, input_shapes)
+    else:
+        raise TypeError(
+            f"{type(neuron).__name__} must subclass `AbstractEdgewiseNeuron`, "
+            "`AbstractGeneralNeuron` or `AbstractRoutingNeuron`."
+        )
+    check_limit("units", math.prod(shape))
+    if not math.prod(shape):
+        raise ValueError(f"Its output is empty, of shape {shape}.")
+    transfer, transfer_arrays = Skeleton.of(transfer_of(neuron))
+    return Classified(Kind(body, transfer, shape), carried, transfer_arrays)
+
+
+def _edgewise(neuron: AbstractEdgewiseNeuron) -> tuple[Body, Shape, dict[str, Any]]:
+    scopes = neuron.parameters()
+    given = {name: getattr(neuron, name) for name in scopes}
+    bare = _set(neuron, size=1, transfer=None, **dict.fromkeys(scopes))
+    skeleton, _ = Skeleton.of(bare)
+    if skeleton.slots:
+        raise TypeError(
+            f"The array `{skeleton.slots[0].name}` of {type(neuron).__name__} is "
+            "missing from what its `parameters` returns."
+        )
+    edge = tuple(name for name, scope in scopes.items() if isinstance(scope, PerEdge))
+    unit = tuple(name for name in scopes if name not in edge)
+    carried = {name: _as_float(a) for name, a in given.items() if a is not None}
+    return Family(skeleton, edge, unit), (int(neuron.size),), carried
+
+
+def _general(
+    neuron: AbstractGeneralNeuron, input_shapes: tuple[Shape, ...]
+) -> tuple[Body, Shape, dict[str, Any]]:
+    fan_in = sum(map(math.prod, input_shapes))
+    neuron = _set(neuron.connect(input_shapes), transfer=None)
+    dtype = jax.dtypes.canonicalize_dtype(float)
+    fresh = jax.eval_shape(lambda: neuron.init(fan_in, dtype, jax.random.key(0)))
+    for name, expected in fresh.items():
+        if (given := getattr(neuron, name)) is not None:
+            fresh[name] = _as_float(given)
+            check_shape(name, fresh[name], expected.shape)
+    skeleton, arrays = Skeleton.of(evolve(neuron, **fresh))
+    check_limit("parameters", skeleton.n_params)
+    abstract = [jax.ShapeDtypeStruct(slot.shape, dtype) for slot in skeleton.slots]
+    x = jax.ShapeDtypeStruct((1, fan_in), dtype)
+    y = jax.eval_shape(lambda arrays, x: skeleton.build(arrays).value(x), abstract, x)
+    shape = y.shape[1:] or (1,)
+    named = zip(skeleton.slots, arrays, strict=True)
+    carried = {slot.name: array for slot, array in named if eqx.is_array(array)}
+    return General(skeleton, fan_in, shape), shape, carried
+
+
+def _routing(
+    neuron: AbstractRoutingNeuron, input_shapes: tuple[Shape, ...]
+) -> tuple[Body, Shape, dict[str, Any]]:
+    table = neuron.routes(input_shapes)
+    lengths = np.full(math.prod(table.shape[:-1]), table.shape[-1])
+    routes = Ragged.of_lengths(lengths, table.ravel())
+    skeleton, _ = Skeleton.of(_set(neuron, transfer=None))
+    return Routing(skeleton, input_shapes, routes), table.shape[:-1], {}
+
+
+def check_shape(name: str, array: Any, expected: Shape) -> None:
+    if tuple(array.shape) != expected:
+        raise ValueError(
+            f"Its `{name}` has shape {tuple(array.shape)}, but its size and "
+            f"predecessors call for {expected}."
+        )

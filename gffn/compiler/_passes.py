@@ -1,0 +1,35 @@
+"""The compiler's passes, in order. Their results are kept with the blueprint."""
+
+import numpy as np
+from jaxtyping import Bool
+
+from ..graph import digest
+from ._blueprint import Blueprint
+from ._circuit import Circuit, levels
+from ._devices import Device
+from ._inline import inline
+from ._plan import Plan
+from ._schedule import schedule
+
+
+def circuit_of(blueprint: Blueprint) -> Circuit:
+    """Inlines nested networks, finds the levels, and lays out rows and columns."""
+    if "circuit" not in blueprint.compiled:
+        atoms = inline(blueprint)
+        if any(isinstance(kind, Blueprint) for kind in blueprint.kinds):
+            level = levels(atoms)
+        else:
+            level = blueprint.graph.layer_of[atoms.vertex_of] - 1
+        blueprint.compiled["circuit"] = Circuit(atoms, level)
+    return blueprint.compiled["circuit"]
+
+
+def plan_of(
+    blueprint: Blueprint, visit: Bool[np.ndarray, " atoms"], device: Device
+) -> Plan:
+    """Groups the visited atoms into tasks, and schedules these for the device."""
+    key = digest(visit), device
+    if key not in blueprint.compiled:
+        atoms = np.flatnonzero(visit)
+        blueprint.compiled[key] = schedule(circuit_of(blueprint), atoms, device)
+    return blueprint.compiled[key]

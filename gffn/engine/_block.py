@@ -1,0 +1,162 @@
+"""Cells of edge-wise units that share their sources.
+
+Rows have shape `[cells, units, batch]`, what they read `[cells, slots, batch]`, and the
+edges' parameters `[cells, units, slots]`. A dense layer is one cell.
+"""
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array
+
+from ..compiler import PAD, Block, Step, Window
+from ..neurons import REDUCTIONS, evolve
+from ._frame import Frame
+from ._units import Combine, sum_over_batch
+
+
+def _product(subscripts: str, left: Array, right: Array) -> Array:
+    """`einsum` over cells `r`; a single cell is a plain matrix product."""
+    if len(left) > 1:
+        return jnp.einsum(subscripts, left, right)
+    return jnp.einsum(subscripts.replace("r", ""), left[0], right[0])[None]
+
+
+class _Linear:
+    """Terms `w * x` under a sum. A missing edge has weight 0."""
+
+    def __init__(self, op: Block, step: Step, frame: Frame, x: Array):
+        (self.field,) = op.family.edge_fields
+        self.weight = frame.read_params(step, op.columns, [self.field], 0)[self.field]
+        self.x = x
+        self.present = step.params[op.columns[self.field]] != PAD if op.masked else None
+
+    def _apply(self, subscripts: str, weight: Array, rows: Array) -> Array:
+        if self.present is None:
+            return _product(subscripts, weight, rows)
+
+        def edge_by_edge(weight: Array, rows: Array) -> Array:
+            present = self.present
+            if subscripts.endswith("rkb"):
+                weight, present = weight.mT, jnp.asarray(present).mT
+
+            def one(pair: tuple[Array, Array]) -> Array:
+                return pair[0] @ jnp.where(pair[1][:, None], rows[0], 0)
+
+            return lax.map(one, (weight[0], jnp.asarray(present)[0]))[None]
+
+        # 0 * NaN is NaN, so the zero of a missing edge would spread one.
+        def product(weight: Array, rows: Array) -> Array:
+            return _product(subscripts, weight, rows)
+
+        return lax.cond(jnp.isfinite(rows).all(), product, edge_by_edge, weight, rows)
+
+    def total(self) -> Array:
+        return self._apply("ruk,rkb->rub", self.weight, self.x)
+
+    def jvp(self, x_dot: Array | None, dots: dict[str, Array]) -> list[Array]:
+        terms = [self._apply("ruk,rkb->rub", dot, self.x) for dot in dots.values()]
+        if x_dot is not None:
+            terms.append(self._apply("ruk,rkb->rub", self.weight, x_dot))
+        return terms
+
+    def vjp(self, total_bar: Array) -> tuple[dict[str, Array], Array]:
+        weight_bar = _product("rub,rkb->ruk", total_bar, self.x)
+        return {self.field: weight_bar}, self._apply(
+            "ruk,rub->rkb", self.weight, total_bar
+        )
+
+
+class _Terms:
+    """Any term under any reduction, written out as `[cells, units, slots, batch]`."""
+
+    def __init__(self, op: Block, step: Step, frame: Frame, x: Array):
+        self.fields = op.family.edge_fields
+        params = frame.read_params(step, op.columns, self.fields)
+        self.neuron = evolve(
+            op.family.neuron, **{k: v[..., None] for k, v in params.items()}
+        )
+        self.reduction = REDUCTIONS[self.neuron.reduction]
+        self.x = x[:, None]
+        self.shape = (*step.rows.shape, *x.shape[1:])
+        self.mask = None
+        if op.padded:
+            slots = np.arange(x.shape[1], dtype=np.int32)[None, None]
+            real = (slots < step.fan_in[..., None]) & _is_real(step.rows)
+            self.mask = jnp.asarray(real)[..., None]
+
+    def _terms(self) -> Array:
+        return jnp.broadcast_to(self.neuron.term(self.x), self.shape)
+
+    def total(self) -> Array:
+        return self.reduction.reduce(self._terms(), self.mask)
+
+    def _masked(self, values: Array) -> Array:
+        values = jnp.broadcast_to(values, self.shape)
+        return values if self.mask is None else jnp.where(self.mask, values, 0)
+
+    def _through_reduction(self, values: Array) -> Array:
+        partials = self.reduction.partials
+        return (
+            values if partials is None else values * partials(self._terms(), self.mask)
+        )
+
+    def jvp(self, x_dot: Array | None, dots: dict[str, Array]) -> list[Array]:
+        by_x, by_field = self.neuron.term_partials(self.x)
+        terms = [dot[..., None] * by_field[name] for name, dot in dots.items()]
+        terms += [] if x_dot is None else [x_dot[:, None] * by_x]
+        if not terms:
+            return []
+        return [self._masked(self._through_reduction(sum(terms[1:], terms[0]))).sum(2)]
+
+    def vjp(self, total_bar: Array) -> tuple[dict[str, Array], Array]:
+        by_x, by_field = self.neuron.term_partials(self.x)
+        term_bar = self._through_reduction(total_bar[:, :, None])
+        bars = {
+            name: sum_over_batch(
+                jnp.broadcast_to(term_bar * by_field[name], self.shape)
+            )
+            for name in self.fields
+        }
+        return bars, self._masked(term_bar * by_x).sum(1)
+
+
+def _is_real(rows: object) -> Array | bool:
+    return True if isinstance(rows, Window) else (jnp.asarray(rows) != PAD)[..., None]
+
+
+def _edges(op: Block, step: Step, frame: Frame) -> _Linear | _Terms:
+    form = _Terms if op.family.linear_field is None else _Linear
+    return form(op, step, frame, frame.values.read(step.sources))
+
+
+def _combine(op: Block, step: Step, frame: Frame) -> Combine | None:
+    """A linear family's is left to `Finish`, so that it is the same in every plan."""
+    is_linear = op.family.linear_field is not None
+    return None if is_linear else Combine(op.family, op.columns, step, frame)
+
+
+def forward(op: Block, step: Step, frame: Frame) -> None:
+    total, combine = _edges(op, step, frame).total(), _combine(op, step, frame)
+    frame.values.set(step.rows, combine.value(total) if combine else total)
+
+
+# The derivative sweeps ask for the total again. Where `combine`'s partial derivatives
+# do not use it, XLA drops the computation.
+
+
+def direct(op: Block, step: Step, frame: Frame) -> None:
+    edges, combine = _edges(op, step, frame), _combine(op, step, frame)
+    still = frame.d_values.is_zero(step.sources)
+    x_dot = None if still else frame.d_values.read(step.sources)
+    terms = edges.jvp(x_dot, frame.read_dots(step, op.columns, op.family.edge_fields))
+    dot = sum(terms[1:], terms[0]) if terms else jnp.zeros((), frame.values.dtype)
+    frame.d_values.set(step.rows, combine.jvp(edges.total(), dot) if combine else dot)
+
+
+def backprop(op: Block, step: Step, frame: Frame) -> None:
+    edges, combine = _edges(op, step, frame), _combine(op, step, frame)
+    bar = frame.d_values.read(step.rows)
+    bars, x_bar = edges.vjp(combine.vjp(edges.total(), bar) if combine else bar)
+    frame.add_bars(step, op.columns, bars)
+    frame.push(step.sources, x_bar)

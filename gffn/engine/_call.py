@@ -1,0 +1,173 @@
+"""One use of the primitive: its operands, and how they are spread over the sweeps.
+
+Operands are the columns, then arrays of shape `[*maps, batch, width]` that describe the
+point, then the linear operands.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, Literal, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array
+
+from ..compiler import Device, plan_of
+from . import _sweeps
+from ._route import Route
+from ._sweeps import Point
+
+
+@dataclass(frozen=True)
+class Call:
+    route: Route
+    sweep: Literal["forward", "linearise", "direct", "backprop"]
+    """`"linearise"` is the forward sweep with its residuals as further results."""
+    precision: str
+    device: Device | None = None
+    """Overrides the device that the program is lowered for."""
+    maps: tuple[bool, ...] = ()
+    """For each `vmap` that is not over examples, whether it maps the columns too."""
+    structure: Any = None
+    """The treedef of the `Operands`."""
+
+
+class Operands(NamedTuple):
+    point: Point
+    linear: "Linear | None" = None
+
+
+class Linear(NamedTuple):
+    """Tangents or cotangents; also the form of every sweep's results."""
+
+    columns: Sequence[Array]
+    """Shared by the examples."""
+    rows: Array
+    residuals: Sequence[Any] = ()
+
+
+def per_example(function: Callable, operands: Operands) -> Operands:
+    """Applies a function to each operand that has a batch axis."""
+    point, linear = operands
+    point = jax.tree.map(function, point._replace(columns=()))._replace(
+        columns=point.columns
+    )
+    return Operands(point, linear and linear._replace(rows=function(linear.rows)))
+
+
+def results_per_example(function: Callable, results: Linear) -> Linear:
+    mapped = jax.tree.map(function, results._replace(columns=()))
+    return mapped._replace(columns=results.columns)
+
+
+def execute(
+    call: Call, device: Device, operands: Operands, n_shards: int = 1
+) -> Linear:
+    with jax.default_matmul_precision(call.precision):
+        if call.maps:
+            return _mapped(call, device, operands, n_shards)
+        if n_shards > 1 and len(operands.point.x) % n_shards == 0:
+            return _sharded(call, device, operands, n_shards)
+        return _tiled(call, device, operands)
+
+
+def _loops(call: Call, device: Device) -> bool:
+    plan = plan_of(call.route.blueprint, call.route.needed, device)
+    return any(stage.forward.mode != "unrolled" for stage in plan)
+
+
+def _mapped(call: Call, device: Device, operands: Operands, n_shards: int) -> Linear:
+    """An ensemble, or a derivative for each of several directions or examples."""
+    point = operands.point
+
+    def one(mapped: Operands) -> Linear:
+        if not call.maps[0]:
+            mapped = mapped._replace(point=mapped.point._replace(columns=point.columns))
+        return execute(replace(call, maps=call.maps[1:]), device, mapped)
+
+    if not call.maps[0]:
+        operands = operands._replace(point=point._replace(columns=()))
+    # A loop tuned to the cache stays so only if the members take turns.
+    if not device.lockstep and n_shards == 1 and _loops(call, device):
+        return lax.map(one, operands)
+    return jax.vmap(one)(operands)
+
+
+def _in_parts(operands: Operands, count: int) -> tuple[Operands, Callable]:
+    """The batch cut into equal parts, and a function that rejoins one with the columns."""
+    size = len(operands.point.x) // count
+    point, linear = per_example(lambda a: a.reshape(count, size, a.shape[1]), operands)
+
+    def complete(part: Operands) -> Operands:
+        own = part.linear and linear and part.linear._replace(columns=linear.columns)
+        return Operands(part.point._replace(columns=point.columns), own)
+
+    return Operands(
+        point._replace(columns=()), linear and linear._replace(columns=())
+    ), complete
+
+
+def _join(array: Array) -> Array:
+    return array.reshape(array.shape[0] * array.shape[1], array.shape[2])
+
+
+def _sharded(call: Call, device: Device, operands: Operands, n_shards: int) -> Linear:
+    """Gives each device's examples their own cotangents, and adds these up at the end.
+
+    Left to itself, the partitioner would sum across devices inside every step.
+    """
+    parts, complete = _in_parts(operands, n_shards)
+    results = jax.vmap(lambda part: _tiled(call, device, complete(part)))(parts)
+    results = results_per_example(_join, results)
+    return results._replace(columns=[bars.sum(0) for bars in results.columns])
+
+
+def _tiled(call: Call, device: Device, operands: Operands) -> Linear:
+    """Takes a large batch through loops a tile at a time, so that it stays in cache.
+
+    A derivative sweep then repeats the forward sweep for its tile. That costs about as
+    much as fetching stored residuals from memory, and XLA never has to hold them.
+    """
+    batch = len(operands.point.x)
+    if device.tile is None or batch < 2 * device.tile or not _loops(call, device):
+        return _sweep(call, device, operands)
+    count = -(-batch // device.tile)
+    extra = count * (-(-batch // (32 * count)) * 32) - batch
+    # The added examples repeat a real one, so they are finite, and have no cotangent.
+    pad = partial(jnp.pad, pad_width=((0, extra), (0, 0)))
+    point, linear = operands
+    point = point._replace(values=None, arguments=None)
+    point, _ = per_example(
+        lambda a: pad(a, mode="edge" if a.size else "constant"), Operands(point)
+    )
+    linear = linear and linear._replace(rows=pad(linear.rows))
+    parts, complete = _in_parts(Operands(point, linear), count)
+
+    def one(totals: list[Array], part: Operands) -> tuple[list[Array], Linear]:
+        results = _sweep(call, device, complete(part))
+        totals = [a + b for a, b in zip(totals, results.columns, strict=True)]
+        return totals, results._replace(columns=())
+
+    wanted = call.route.columns if call.sweep == "backprop" else ()
+    totals, results = lax.scan(
+        one, [jnp.zeros_like(point.columns[c]) for c in wanted], parts
+    )
+    return results_per_example(lambda a: _join(a)[:batch], results)._replace(
+        columns=totals
+    )
+
+
+def _sweep(call: Call, device: Device, operands: Operands) -> Linear:
+    point, linear = per_example(jnp.transpose, operands)
+    if linear is None:
+        y, point = _sweeps.forward(call.route, device, point)
+        residuals = (point.values, point.arguments) if call.sweep == "linearise" else ()
+        results = Linear([], y, residuals)
+    elif call.sweep == "direct":
+        y_dot = _sweeps.direct(call.route, device, point, linear.columns, linear.rows)
+        results = Linear([], y_dot)
+    else:
+        results = Linear(*_sweeps.backprop(call.route, device, point, linear.rows))
+    return results_per_example(jnp.transpose, results)

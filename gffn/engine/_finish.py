@@ -1,0 +1,120 @@
+"""Transfer functions and dropout, in place on rows of shape `[nodes, width, batch]`."""
+
+from collections.abc import Callable
+from functools import lru_cache
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array
+
+from ..compiler import Family, Finish, Step
+from ..neurons import Transfer, UnitTransfers, evolve, has_slope
+from ._frame import Frame
+from ._units import Combine
+
+
+def _over_nodes(function: Callable, n_arrays: int = 1) -> Callable:
+    """Maps `function(params, *vectors)`, written for one node and example, over a step."""
+    return jax.vmap(jax.vmap(function, (None, *[1] * n_arrays), 1))
+
+
+class _Node:
+    """The rows of one step, at the point where the forward sweep found them."""
+
+    def __init__(self, op: Finish, step: Step, frame: Frame, total: Array):
+        self.op, self.step, self.frame, self.total = op, step, frame, total
+        self.combine = op.family and Combine(op.family, op.columns, step, frame)
+        self.z = self.combine.value(total) if self.combine else total
+        columns = op.transfer_columns
+        self.params = [*frame.read_params(step, columns, columns).values()]
+        self.transfer = op.transfer.build()
+
+    def apply(self, params: list[Array], z: Array) -> Array:
+        if isinstance(self.transfer, Transfer):
+            return self.transfer(z)
+
+        def one(params: list[Array], z: Array) -> Array:
+            return jnp.asarray(self.op.transfer.build(params)(z), z.dtype)
+
+        return _over_nodes(one)(params, z)
+
+    def dropped(self, values: Array) -> Array:
+        scale = self.frame.scale
+        return values if scale is None else values * scale.read(self.step.rows)
+
+    def slope(self) -> Array:
+        stored = self.frame.scale is None  # dropout overwrites the transfer's value
+        y = self.frame.values.read(self.step.rows) if stored else self.apply([], self.z)
+        if isinstance(self.transfer, Transfer):
+            return self.transfer.slope(self.z, y)
+        return _over_nodes(lambda _, z, y: self.transfer.slope(z, y), 2)([], self.z, y)
+
+
+def keeps_argument(op: Finish, frame: Frame) -> bool:
+    """Whether the derivative needs the rows' values from before this step.
+
+    For tanh and its like the output is enough, which halves the residuals.
+    """
+    transfer = op.transfer.build()
+    if frame.scale is not None or not has_slope(transfer):
+        return True
+    parts = transfer.transfers if isinstance(transfer, UnitTransfers) else (transfer,)
+    return any(_slope_reads_argument(part, op.family) for part in parts)
+
+
+@lru_cache(maxsize=256)
+def _slope_reads_argument(transfer: Transfer, family: Family | None) -> bool:
+    def rules(argument: Array, other: Array) -> object:
+        if family is None:
+            return transfer.slope(argument, other)
+        neuron = evolve(family.neuron, **dict.fromkeys(family.unit_fields, other))
+        z = neuron.combine(argument, other)
+        return transfer.slope(z, other), neuron.combine_partials(argument, other)
+
+    jaxpr = jax.make_jaxpr(rules)(*[np.ones((1, 1, 1), np.float32)] * 2).jaxpr
+    live = set(map(id, jaxpr.outvars))
+    for equation in reversed(jaxpr.eqns):
+        if not live.isdisjoint(map(id, equation.outvars)):
+            live.update(map(id, equation.invars))
+    return id(jaxpr.invars[0]) in live
+
+
+def forward(op: Finish, step: Step, frame: Frame) -> None:
+    node = _Node(op, step, frame, frame.values.read(step.rows))
+    if keeps_argument(op, frame):
+        frame.arguments.set(step.rows, node.total)
+    frame.values.set(step.rows, node.dropped(node.apply(node.params, node.z)))
+
+
+def direct(op: Finish, step: Step, frame: Frame) -> None:
+    node = _Node(op, step, frame, frame.arguments.read(step.rows))
+    z_dot = frame.d_values.read(step.rows)
+    if node.combine:
+        z_dot = node.combine.jvp(node.total, z_dot)
+    if has_slope(node.transfer):
+        y_dot = node.slope() * z_dot
+    else:
+        dots = frame.read_all_dots(step, op.transfer_columns)
+        _, y_dot = jax.jvp(node.apply, (node.params, node.z), (dots, z_dot))
+    y_dot = node.dropped(y_dot)
+    if frame.d_entries is not None:
+        y_dot = y_dot + frame.d_entries.read(step.rows)
+    frame.d_values.set(step.rows, y_dot)
+
+
+def backprop(op: Finish, step: Step, frame: Frame) -> None:
+    node = _Node(op, step, frame, frame.arguments.read(step.rows))
+    y_bar = frame.d_values.read(step.rows)
+    if frame.d_entries is not None:
+        frame.d_entries.set(step.rows, y_bar)  # A(l, k) of Theorem 4
+    y_bar = node.dropped(y_bar)
+    if has_slope(node.transfer):
+        z_bar = node.slope() * y_bar
+    else:
+        bars, z_bar = jax.vjp(node.apply, node.params, node.z)[1](y_bar)
+        columns = op.transfer_columns
+        frame.add_bars(step, columns, dict(zip(columns, bars, strict=True)))
+    if node.combine:
+        z_bar = node.combine.vjp(node.total, z_bar)
+    frame.d_values.set(step.rows, z_bar)

@@ -1,0 +1,91 @@
+"""The arrays that the steps of a sweep share."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array
+
+from ..compiler import PAD, Index, Step, Window
+from ._tape import Tape
+
+
+@dataclass
+class Frame:
+    """`d_` marks tangents in the direct sweep and cotangents in back-propagation.
+
+    Tapes of rows have shape `[rows + 1, batch]`, and their last row stays zero.
+    """
+
+    n_input_rows: int
+    params: list[Tape]
+    values: Tape
+    arguments: Tape
+    """What each row held before its `Finish`."""
+    scale: Tape | None
+    """Dropout's factor for each row."""
+    d_params: dict[int, Tape] = field(default_factory=dict)
+    """Only for the columns that are differentiated."""
+    d_values: Tape = field(init=False)
+    d_entries: Tape | None = None
+    """Derivatives that enter or leave at the nodes' own outputs (Definition 8)."""
+    to_inputs: bool = False
+    """Whether the inputs are differentiated."""
+
+    def __post_init__(self) -> None:
+        self.d_values = Tape(self.values.shape, self.values.dtype)
+
+    def tapes(self, sweep: str) -> list[Tape]:
+        """Those that steps of the sweep may read."""
+        tapes = [self.values, *([] if sweep == "forward" else [self.d_values])]
+        return tapes + (
+            [self.d_entries] if sweep == "direct" and self.d_entries else []
+        )
+
+    def read_params(
+        self,
+        step: Step,
+        columns: dict[str, int],
+        fields: Iterable[str],
+        fill: float = 1,
+    ) -> dict[str, Array]:
+        """Padding reads as 1, at which formulas are safer than at 0."""
+        own = ((name, columns[name]) for name in fields)
+        return {name: self.params[c].read(step.params[c], fill) for name, c in own}
+
+    def read_dots(
+        self, step: Step, columns: dict[str, int], fields: Iterable[str]
+    ) -> dict[str, Array]:
+        """The tangents of those fields that have one."""
+        own = (
+            (name, columns[name]) for name in fields if columns[name] in self.d_params
+        )
+        return {name: self.d_params[c].read(step.params[c], 0) for name, c in own}
+
+    def read_all_dots(self, step: Step, columns: dict[str, int]) -> list[Array]:
+        dots = self.read_dots(step, columns, columns)
+        return [
+            dots[name]
+            if name in dots
+            else jnp.zeros(step.params[c].shape, self.values.dtype)
+            for name, c in columns.items()
+        ]
+
+    def add_bars(
+        self, step: Step, columns: dict[str, int], bars: dict[str, Array]
+    ) -> None:
+        for name, bar in bars.items():
+            if (column := columns[name]) in self.d_params:
+                self.d_params[column].add(step.params[column], bar)
+
+    def push(self, sources: Index, bars: Array) -> None:
+        """Adds cotangents to rows, sparing the inputs unless they are asked for."""
+        if not self.to_inputs and not isinstance(sources, Window):
+            if isinstance(sources, np.ndarray):
+                if not ((sources >= self.n_input_rows) & (sources < PAD)).any():
+                    return
+            else:
+                sources = jnp.where(sources < self.n_input_rows, PAD, sources)
+        # Add rather than set: each successor owes a row its share, equation (24).
+        self.d_values.add(sources, bars)

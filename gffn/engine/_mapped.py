@@ -1,0 +1,58 @@
+"""General neurons of one kind and shape, mapped over the nodes of a step."""
+
+from collections.abc import Callable
+from typing import Any
+
+import equinox as eqx
+import jax
+from jaxtyping import Array
+
+from ..compiler import Mapped, Step
+from ..neurons import evolve
+from ._frame import Frame
+
+
+def _over_nodes(function: Callable, *arguments: Any) -> Any:
+    # A lone node stays unmapped: a convolution mapped over its weights is much slower.
+    if len(jax.tree.leaves(arguments)[-1]) > 1:
+        return jax.vmap(function)(*arguments)
+    result = function(*jax.tree.map(lambda array: array[0], arguments))
+    return jax.tree.map(lambda array: array[None], result)
+
+
+def _operands(op: Mapped, step: Step, frame: Frame) -> tuple[list[Array], Array]:
+    params = frame.read_params(step, op.columns, op.columns)
+    return [*params.values()], frame.values.read(step.sources)
+
+
+def _as_rows(y: Array) -> Array:
+    return y.reshape(len(y), -1).T
+
+
+def forward(op: Mapped, step: Step, frame: Frame) -> None:
+    def one(params: list[Array], x: Array) -> Array:
+        return _as_rows(op.body.skeleton.build(params).value(x.T))
+
+    frame.values.set(step.rows, _over_nodes(one, *_operands(op, step, frame)))
+
+
+def direct(op: Mapped, step: Step, frame: Frame) -> None:
+    def one(params: list[Array], x: Array, dots: list[Array], x_dot: Array) -> Array:
+        build = op.body.skeleton.build
+        return _as_rows(build(params).jvp(x.T, build(dots), x_dot.T))
+
+    dots = frame.read_all_dots(step, op.columns), frame.d_values.read(step.sources)
+    frame.d_values.set(step.rows, _over_nodes(one, *_operands(op, step, frame), *dots))
+
+
+def backprop(op: Mapped, step: Step, frame: Frame) -> None:
+    def one(params: list[Array], x: Array, y_bar: Array) -> tuple[list[Array], Array]:
+        y_bar = y_bar.T.reshape(y_bar.shape[1], *op.body.shape)
+        bars, x_bar = op.body.skeleton.build(params).vjp(x.T, y_bar)
+        bars = jax.tree.leaves(evolve(op.body.skeleton.build(), **bars))
+        return [bar for bar in bars if eqx.is_inexact_array(bar)], x_bar.T
+
+    y_bar = frame.d_values.read(step.rows)
+    bars, x_bar = _over_nodes(one, *_operands(op, step, frame), y_bar)
+    frame.add_bars(step, op.columns, dict(zip(op.columns, bars, strict=True)))
+    frame.push(step.sources, x_bar)

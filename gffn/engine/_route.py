@@ -1,0 +1,68 @@
+"""The part of a network that a sweep visits, and where derivatives enter and leave."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+from jaxtyping import Bool
+
+from ..compiler import Blueprint, Circuit, circuit_of
+from ..graph import Indices, digest
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Route:
+    """Names a linear map: from the tangents of some columns and of the rows `entries`,
+    to the tangents of the rows `exits`. A tangent that enters at a node adds to that
+    node's output, as the free variable does in Definition 8.
+    """
+
+    blueprint: Blueprint
+    exits: Indices
+    entries: Indices
+    columns: tuple[int, ...]
+
+    @cached_property
+    def _key(self) -> tuple[Blueprint, bytes]:
+        return self.blueprint, digest(self.exits, self.entries, self.columns)
+
+    def __hash__(self) -> int:
+        return hash(self._key)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Route) and self._key == other._key
+
+    def __repr__(self) -> str:
+        return f"Route({len(self.entries)} entries, {len(self.exits)} exits)"
+
+    @property
+    def circuit(self) -> Circuit:
+        return circuit_of(self.blueprint)
+
+    @cached_property
+    def needed(self) -> Bool[np.ndarray, " atoms"]:
+        """The atoms that the exits depend on: all others are zero by equation (23)."""
+        key = "needed", digest(self.exits)
+        if key not in self.blueprint.compiled:
+            self.blueprint.compiled[key] = self.circuit.upstream(self.exits)
+        return self.blueprint.compiled[key]
+
+    @cached_property
+    def visited(self) -> Bool[np.ndarray, " atoms"]:
+        """Those that also depend on an entry: all others are zero by Property 2."""
+        if self.columns:
+            return self.needed
+        return self.needed & self.circuit.downstream(self.entries)
+
+
+def route(
+    blueprint: Blueprint,
+    exits: Indices | None = None,
+    entries: Indices | None = None,
+    columns: tuple[int, ...] = (),
+) -> Route:
+    """By default the exits are the network's outputs, and nothing enters."""
+    exits = circuit_of(blueprint).exits if exits is None else exits
+    return Route(
+        blueprint, exits, np.zeros(0, int) if entries is None else entries, columns
+    )

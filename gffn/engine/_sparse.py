@@ -1,0 +1,76 @@
+"""Linear edges in chunks: `rows` has shape `[chunks]` and `sources` `[chunks, slots]`."""
+
+from typing import Any
+
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float
+
+from ..compiler import Pull, Sparse, Step
+from ._frame import Frame
+from ._tape import Tape
+from ._units import sum_over_batch
+
+_LANES = 16
+
+
+def _weighted_sum(
+    weights: Array | None, rows: Tape, sources: Any
+) -> Float[Array, "chunks batch"]:
+    # With a gather for each slot XLA fuses the whole sum into one pass. With a single
+    # gather it writes the gathered rows out first, which takes twice as long.
+    slots = [rows.read(sources[:, k]) for k in range(sources.shape[1])]
+    if weights is not None:
+        slots = [weights[:, k, None] * x for k, x in enumerate(slots)]
+    return sum(slots[1:], slots[0])
+
+
+def _multiply(op: Sparse | Pull, step: Step, frame: Frame, rows: Tape) -> Array:
+    column = op.weights
+    weights = (
+        None if column is None else frame.params[column].read(step.params[column], 0)
+    )
+    return _weighted_sum(weights, rows, step.sources)
+
+
+def forward(op: Sparse, step: Step, frame: Frame) -> None:
+    frame.values.add(step.rows, _multiply(op, step, frame, frame.values))
+
+
+def direct(op: Sparse, step: Step, frame: Frame) -> None:
+    # Equations (7) to (9): the weights on the tangents, and theirs on the values.
+    total_dot = _multiply(op, step, frame, frame.d_values)
+    if op.weights is not None and op.weights in frame.d_params:
+        dots = frame.d_params[op.weights].read(step.params[op.weights], 0)
+        total_dot = total_dot + _weighted_sum(dots, frame.values, step.sources)
+    frame.d_values.add(step.rows, total_dot)
+
+
+def pull(op: Pull, step: Step, frame: Frame) -> None:
+    frame.d_values.add(step.rows, _multiply(op, step, frame, frame.d_values))
+
+
+def backprop(op: Sparse, step: Step, frame: Frame) -> None:
+    """The weights' cotangents (Theorem 2). The rows' are left to `pull`."""
+    if op.weights is None or op.weights not in frame.d_params:
+        return
+    total_bar, values = frame.d_values.read(step.rows), frame.values.array()
+    batch = values.shape[1]
+    if batch % _LANES or not 2 * _LANES <= batch <= 32 * _LANES:
+        bars = jnp.einsum("rb,rkb->rk", total_bar, frame.values.read(step.sources))
+    else:
+        # Adding up slices of the batch is elementwise, so it fuses with the gathers.
+        products = [
+            total_bar[:, None, start : start + _LANES]
+            * _lanes(values, step.sources, start)
+            for start in range(0, batch, _LANES)
+        ]
+        bars = sum_over_batch(sum(products[1:], products[0]))
+    frame.d_params[op.weights].add(step.params[op.weights], bars)
+
+
+def _lanes(values: Array, sources: Any, start: int) -> Array:
+    """`values[sources, start:start + _LANES]` as one gather."""
+    corners = jnp.stack([sources, jnp.full_like(sources, start)], -1)
+    axes = lax.GatherDimensionNumbers((2,), (0,), (0, 1))
+    return lax.gather(values, corners, axes, (1, _LANES), mode="clip")

@@ -1,0 +1,107 @@
+"""The three sweeps over a plan. Arrays here have the examples on their last axis."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from ..compiler import Device, plan_of
+from ._frame import Frame
+from ._passes import run
+from ._route import Route
+from ._tape import Tape
+
+Rows = Float[Array, "rows batch"]
+
+
+class Point(NamedTuple):
+    """Where a network is evaluated, and what the forward sweep left there."""
+
+    columns: Sequence[Array]
+    x: Float[Array, "inputs batch"]
+    scale: Rows | None
+    values: Rows | None = None
+    arguments: Rows | None = None
+
+
+def _frame(route: Route, point: Point) -> Frame:
+    circuit = route.circuit
+    shape, dtype = (circuit.n_rows + 1, point.x.shape[1]), point.x.dtype
+    values, arguments = (
+        Tape(shape, dtype) if known is None else Tape.of(known)
+        for known in (point.values, point.arguments)
+    )
+    scale = None if point.scale is None else Tape.of(point.scale)
+    params = [Tape.of(column) for column in point.columns]
+    return Frame(circuit.n_input_rows, params, values, arguments, scale)
+
+
+def forward(route: Route, device: Device, point: Point) -> tuple[Rows, Point]:
+    """Definition 7: the values at the exits, and the point with all rows filled in."""
+    frame = _frame(route, point)
+    plan = plan_of(route.blueprint, route.needed, device)
+    # `x` arrives transposed. Before a scatter XLA does that with its own routine; before
+    # a slice update it does it in a fused loop that is ten times slower.
+    layered = all(stage.forward.mode == "unrolled" for stage in plan)
+    frame.values.set((np if layered else jnp).arange(len(point.x)), point.x)
+    for stage in plan:
+        run(stage.forward, "forward", frame)
+    y = frame.values.read(route.exits)
+    return y, point._replace(
+        values=frame.values.array(), arguments=frame.arguments.array()
+    )
+
+
+def _derivative_frame(
+    route: Route, device: Device, point: Point
+) -> tuple[Frame, np.ndarray]:
+    if point.values is None:
+        _, point = forward(route, device, point)
+    frame = _frame(route, point)
+    is_input = route.entries < frame.n_input_rows
+    frame.to_inputs = bool(is_input.any())
+    if not is_input.all():
+        frame.d_entries = Tape(frame.values.shape, frame.values.dtype)
+    return frame, is_input
+
+
+def direct(
+    route: Route, device: Device, point: Point, dots: Sequence[Array], entry_dots: Rows
+) -> Rows:
+    """Theorem 1."""
+    frame, is_input = _derivative_frame(route, device, point)
+    frame.d_params = dict(zip(route.columns, map(Tape.of, dots), strict=True))
+    given = Tape.of(entry_dots)
+    frame.d_values.add(route.entries[is_input], given.read(np.flatnonzero(is_input)))
+    if frame.d_entries:
+        frame.d_entries.add(
+            route.entries[~is_input], given.read(np.flatnonzero(~is_input))
+        )
+    for stage in plan_of(route.blueprint, route.visited, device):
+        run(stage.forward, "direct", frame)
+    return frame.d_values.read(route.exits)
+
+
+def backprop(
+    route: Route, device: Device, point: Point, exit_bars: Rows
+) -> tuple[list[Array], Rows]:
+    """Theorems 2 to 5."""
+    frame, is_input = _derivative_frame(route, device, point)
+    frame.d_params = {
+        c: Tape(point.columns[c].shape, point.x.dtype) for c in route.columns
+    }
+    frame.d_values.add(route.exits, exit_bars)
+    for stage in reversed(plan_of(route.blueprint, route.visited, device)):
+        passes = (
+            stage.backward_to_inputs if frame.to_inputs else stage.backward_to_nodes
+        )
+        for one in passes:
+            run(one, "backprop", frame)
+    bars = [tape.array() for tape in frame.d_params.values()]
+    if frame.d_entries is None:
+        return bars, frame.d_values.read(route.entries)
+    inputs = route.entries[is_input]
+    frame.d_entries.set(inputs, frame.d_values.read(inputs))
+    return bars, frame.d_entries.read(route.entries)

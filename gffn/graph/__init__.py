@@ -1,0 +1,15 @@
+"""The ordered acyclic graph: names, layers, closures and operation counts."""
+
+from ._graph import Graph as Graph
+from ._graph import Name as Name
+from ._graph import as_name as as_name
+from ._graph import listing as listing
+from ._limits import LIMITS as LIMITS
+from ._limits import check_limit as check_limit
+from ._ragged import Indices as Indices
+from ._ragged import Ragged as Ragged
+from ._ragged import digest as digest
+from ._ragged import offsets as offsets
+from ._ragged import ranges as ranges
+from ._walks import depths as depths
+from ._walks import reachable as reachable

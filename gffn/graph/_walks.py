@@ -1,0 +1,43 @@
+"""Walks over a graph, a whole frontier at a time."""
+
+import numpy as np
+from jaxtyping import Bool
+
+from ._ragged import Indices, Ragged
+
+
+def depths(successors: Ragged) -> Indices:
+    """The length of the longest path to each node; -1 on and after a cycle."""
+    waiting = np.bincount(successors.values, minlength=len(successors))
+    depth = np.full(len(successors), -1)
+    frontier, level = np.flatnonzero(waiting == 0), 0
+    while len(frontier):
+        depth[frontier] = level
+        reached, edges = np.unique(successors.take(frontier).values, return_counts=True)
+        waiting[reached] -= edges
+        frontier, level = reached[waiting[reached] == 0], level + 1
+    return depth
+
+
+def reachable(neighbours: Ragged, seeds: Indices) -> Bool[np.ndarray, " nodes"]:
+    """The seeds, and all nodes that a path from one of them leads to."""
+    seen = np.zeros(len(neighbours), bool)
+    frontier = seeds
+    while len(frontier):
+        frontier = np.unique(frontier)
+        seen[frontier] = True
+        frontier = neighbours.take(frontier).values
+        frontier = frontier[~seen[frontier]]
+    return seen
+
+
+def find_cycle(predecessors: Ragged, stuck: Bool[np.ndarray, " nodes"]) -> list[int]:
+    """One cycle, in the direction of its edges, among the nodes that have no depth."""
+    # Each such node has a predecessor of its sort, so a walk back must meet itself.
+    steps: dict[int, int] = {}
+    node = int(np.argmax(stuck))
+    while node not in steps:
+        steps[node] = len(steps)
+        before = predecessors[node]
+        node = int(before[np.argmax(stuck[before])])
+    return [node, *reversed(list(steps)[steps[node] :])]

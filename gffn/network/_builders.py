@@ -1,0 +1,153 @@
+"""Networks from an edge list, and from the widths of their layers."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import pairwise
+from typing import Any
+
+import equinox as eqx
+import jax.random as jr
+import numpy as np
+from jax.typing import DTypeLike
+from jaxtyping import PRNGKeyArray
+
+from ..graph import Graph, Name, Ragged, as_name, listing
+from ..neurons import Perceptron, TransferLike
+from ._declare import Declaration, Neuron, as_shape, declare
+from ._edge_lists import as_edge_list
+from ._edits import give_weights
+from ._network import Network, as_neuron
+
+_HIDDEN, _OUTPUT = Perceptron(1, "tanh"), Perceptron(1, "identity")
+
+
+def from_edges(
+    edges: Any,
+    inputs: Iterable[Name] | Mapping[Any, int | Sequence[int]] | None = None,
+    outputs: Iterable[Name] | None = None,
+    neuron: Any = _HIDDEN,
+    output_neuron: Any = _OUTPUT,
+    dtype: DTypeLike | None = None,
+    *,
+    key: PRNGKeyArray | None = None,
+) -> Network:
+    """Builds a network from (source, target) pairs.
+
+    Inputs, nodes and outputs come in order of first mention, and each node's
+    predecessors in the order of its edges.
+
+    **Arguments:**
+
+    - `edges`: a list, an E x 2 array, a DataFrame or a NetworkX graph. A `weight`
+      column or attribute, or a third item in each pair, gives initial weights.
+    - `inputs`: names, or names with sizes. By default, the names that no edge leads
+      to, each of size 1. Another name that no edge leads to becomes a constant.
+    - `outputs`: by default, the nodes from which no edge leaves.
+    - `neuron`: the neuron for hidden nodes, a function `key -> neuron`, or a dict with
+      one of these for each name. A dict may name outputs too, and a hidden node that
+      it leaves out is a tanh perceptron. Each node gets parameters of its own.
+    - `output_neuron`: the same, for the outputs.
+
+    >>> net = from_edges([("a", "h"), ("b", "h"), ("h", "y"), ("a", "y")], key=jr.key(0))
+    >>> net.inputs, net.nodes, net.outputs
+    (('a', 'b'), ('h', 'y'), ('y',))
+    """
+    given = as_edge_list(edges)
+    if not len(given.source):
+        raise ValueError("The edge list is empty.")
+    number = {name: vertex for vertex, name in enumerate(given.names)}
+    if inputs is None:
+        unfed = np.flatnonzero(np.bincount(given.target, minlength=len(number)) == 0)
+        inputs = [given.names[vertex] for vertex in unfed.tolist()]
+    listed = [*map(as_name, [inputs] if isinstance(inputs, str | int) else inputs)]
+    sizes = inputs if isinstance(inputs, Mapping) else {}
+    shapes = tuple(as_shape(n, sizes[n]) if n in sizes else (1,) for n in listed)
+    place = np.array([number.get(name, -1) for name in listed], int)
+    if listed and (place < 0).all():
+        raise ValueError(f"None of the inputs {listing(listed)} is in the edge list.")
+
+    nodes = np.setdiff1d(np.arange(len(number)), place)
+    moved = np.empty(len(number), int)
+    moved[place[place >= 0]] = np.flatnonzero(place >= 0)
+    moved[nodes] = len(listed) + np.arange(len(nodes))
+    names = (*listed, *map(given.names.__getitem__, nodes.tolist()))
+    source, target = moved[given.source], moved[given.target]
+    graph = Graph.of(
+        names, len(listed), Ragged.grouped(target, source, len(names)), outputs
+    )
+
+    draft = declare(
+        Declaration(graph, shapes, *_assign(graph, neuron, output_neuron, key))
+    )
+    if given.weight is not None:
+        order = np.argsort(target, kind="stable")
+        give_weights(draft, np.arange(len(order)), given.weight[order])
+    return Network.of_draft(draft, dtype, key)
+
+
+def _assign(
+    graph: Graph, hidden: Any, output: Any, key: PRNGKeyArray | None
+) -> tuple[list[Neuron], np.ndarray]:
+    """The distinct neurons, and each node's place among them."""
+    choices = [
+        default if isinstance(given, Mapping) else given
+        for given, default in [(hidden, _HIDDEN), (output, _OUTPUT)]
+    ]
+    choice = np.zeros(len(graph.names), int)
+    choice[graph.output_indices] = 1
+    places: dict[int, int] = {}
+    for by_name in (given for given in (hidden, output) if isinstance(given, Mapping)):
+        for name, neuron in by_name.items():
+            if id(neuron) not in places:
+                places[id(neuron)] = len(choices)
+                choices.append(neuron)
+            choice[graph.index(name)] = places[id(neuron)]
+
+    choice = choice[graph.n_inputs :]
+    users = Ragged.grouped(choice, np.arange(len(choice)), len(choices))
+    neurons, neuron_of = [], np.empty_like(choice)
+    for index, neuron in enumerate(choices):
+        if not len(nodes := users[index]):
+            continue
+        name, made = graph.nodes[nodes[0]], [neuron]
+        if callable(neuron) and not isinstance(neuron, eqx.Module | type):
+            if key is None:
+                raise TypeError("A function that makes neurons needs a `key`.")
+            # The network's own draws split `key` itself; these must differ from them.
+            made = [*map(neuron, jr.split(jr.fold_in(key, 2**30 + index), len(nodes)))]
+        neuron_of[nodes] = len(neurons) + np.arange(len(made))
+        neurons += [as_neuron(name, one) for one in made]
+    return neurons, neuron_of
+
+
+def mlp(
+    sizes: Sequence[int],
+    transfer: TransferLike = "tanh",
+    output_transfer: TransferLike = "identity",
+    dtype: DTypeLike | None = None,
+    *,
+    shortcuts: bool = False,
+    key: PRNGKeyArray,
+) -> Network:
+    """A multi-layer perceptron with input `"x"`, layers `"h1"`, `"h2"`, ... and output `"y"`.
+
+    **Arguments:**
+
+    - `sizes`: the size of the input, and then of each layer.
+    - `transfer`, `output_transfer`: for the hidden layers, and for the last.
+    - `shortcuts`: whether each layer reads the input and all layers before it.
+    """
+    if len(sizes) < 2:
+        raise ValueError(
+            f"`sizes` needs an input and an output size, but got {sizes!r}."
+        )
+    names = ["x", *(f"h{layer}" for layer in range(1, len(sizes) - 1)), "y"]
+    nodes = {
+        name: (
+            Perceptron(size, output_transfer if name == "y" else transfer),
+            names[:layer] if shortcuts else [before],
+        )
+        for layer, ((before, name), size) in enumerate(
+            zip(pairwise(names), sizes[1:], strict=True), 1
+        )
+    }
+    return Network({"x": sizes[0]}, nodes, dtype=dtype, key=key)

@@ -1,0 +1,89 @@
+"""Values by node, over one packed array."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+import jax
+import numpy as np
+from jaxtyping import Array
+
+from ..compiler import Blueprint
+from ..graph import Indices, Name, offsets
+from ._data import unit_labels
+from ._structure import Structure
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, eq=False, repr=False)
+class NodeValues(Mapping[Name, Array]):
+    """A read-only mapping from the names of inputs and nodes to their part of `array`.
+
+    The last axis of `array` runs over the units of the inputs and then of the nodes.
+    """
+
+    array: Array
+    blueprint: Blueprint = field(metadata={"static": True})
+    row_labels: tuple[Name, ...] | None = field(default=None, metadata={"static": True})
+    """What the axis before the last runs over, if not examples."""
+    parameters: Structure | None = field(default=None, metadata={"static": True})
+    """If given, the last axis runs over this structure's flat vector instead."""
+
+    @cached_property
+    def _widths(self) -> Indices:
+        if self.parameters is None:
+            return self.blueprint.sizes
+        flat = self.parameters.flat_positions
+        return np.diff(np.searchsorted(flat, self.blueprint.param_starts))
+
+    @cached_property
+    def _starts(self) -> Indices:
+        return offsets(self._widths)
+
+    def __getitem__(self, name: Name) -> Array:
+        vertex = self.blueprint.graph.index(name)
+        part = self.array[..., self._starts[vertex] : self._starts[vertex + 1]]
+        if self.parameters is not None:
+            return part
+        return part.reshape(*part.shape[:-1], *self.blueprint.shape_at(vertex))
+
+    def __contains__(self, name: object) -> bool:
+        return name in self.blueprint.graph
+
+    def __iter__(self) -> Iterator[Name]:
+        return iter(self.blueprint.graph.names)
+
+    def __len__(self) -> int:
+        return len(self.blueprint.graph.names)
+
+    def __repr__(self) -> str:
+        return f"NodeValues({len(self):,} names, array of shape {self.array.shape})"
+
+    def to_frame(self) -> "pd.DataFrame":
+        """A table with a column for each unit, `name` or `name[unit]`.
+
+        Its rows are the examples, and for derivatives the examples and outputs.
+        """
+        import pandas as pd
+
+        pairs = zip(self, self._widths.tolist(), strict=True)
+        columns = [label for pair in pairs for label in unit_labels(*pair)]
+        array = np.asarray(self.array, np.promote_types(self.array.dtype, np.float32))
+        axes: list[Any] = [range(length) for length in array.shape[:-1]]
+        names: list[Any] = (
+            ["example"] * len(axes)
+            if len(axes) <= 1 + bool(self.row_labels)
+            else [None] * len(axes)
+        )
+        if self.row_labels is not None:
+            axes[-1], names[-1] = self.row_labels, "output"
+        index = pd.MultiIndex.from_product(axes, names=names) if axes else None
+        index = (
+            index.get_level_values(0) if index is not None and len(axes) == 1 else index
+        )
+        rows = array.reshape(int(np.prod(array.shape[:-1])), len(columns))
+        return pd.DataFrame(rows, index=index, columns=pd.Index(columns, dtype=object))

@@ -1,0 +1,65 @@
+"""Any Equinox module or JAX function as a neuron."""
+
+import math
+from collections.abc import Callable
+from typing import Any, Self
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array
+
+from ._base import AbstractGeneralNeuron, Shape, evolve
+
+
+class AutodiffNeuron(AbstractGeneralNeuron):
+    """`module(*inputs)`, differentiated by JAX.
+
+    The module gets one example: one array for each predecessor, in that predecessor's
+    shape. It returns one array of any shape; a scalar becomes a vector of size 1. Its
+    floating-point arrays are the neuron's parameters, in the order of its leaves.
+
+    >>> import gffn
+    >>> gate = AutodiffNeuron(lambda a, b: a * jax.nn.sigmoid(b))
+    >>> net = gffn.Network({"a": 2, "b": 2}, {"gate": (gate, ["a", "b"])})
+    >>> net(jnp.array([2.0, 4.0, 0.0, 0.0])).tolist()
+    [1.0, 2.0]
+    """
+
+    module: Callable
+    input_shapes: tuple[Shape, ...] = eqx.field(static=True, default=(), repr=False)
+
+    def __check_init__(self) -> None:
+        if not callable(self.module) or isinstance(self.module, type):
+            raise TypeError(
+                "`AutodiffNeuron` takes a module or a function, but got "
+                f"{self.module!r}."
+            )
+
+    def connect(self, input_shapes: tuple[Shape, ...]) -> Self:
+        return evolve(self, input_shapes=input_shapes)
+
+    def _apply(self, params: Any, x: Array) -> Array:
+        module = eqx.combine(params, self.module)
+        starts = np.cumsum([0, *map(math.prod, self.input_shapes)])
+
+        def one(x: Array) -> Array:
+            spans = zip(starts, starts[1:], self.input_shapes, strict=False)
+            y = module(*(x[start:stop].reshape(shape) for start, stop, shape in spans))
+            return jnp.atleast_1d(y).astype(x.dtype)
+
+        return jax.vmap(one)(x)
+
+    def _params(self) -> Any:
+        return eqx.filter(self.module, eqx.is_inexact_array)
+
+    def value(self, x: Array) -> Array:
+        return self._apply(self._params(), x)
+
+    def jvp(self, x: Array, self_dot: Any, x_dot: Array) -> Array:
+        return jax.jvp(self._apply, (self._params(), x), (self_dot._params(), x_dot))[1]
+
+    def vjp(self, x: Array, y_bar: Array) -> tuple[dict[str, Any], Array]:
+        module_bar, x_bar = jax.vjp(self._apply, self._params(), x)[1](y_bar)
+        return {"module": module_bar}, x_bar

@@ -1,0 +1,214 @@
+"""What a neuron must say about itself, in each of its three forms."""
+
+import abc
+import copy
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, Self, TypeVar
+
+import equinox as eqx
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike, DTypeLike
+from jaxtyping import Array, Float, Int, PRNGKeyArray
+
+from ._reductions import REDUCTIONS
+from ._transfers import TRANSFERS, as_transfer
+
+Shape = tuple[int, ...]
+Partials = tuple[ArrayLike, dict[str, ArrayLike]]
+Module = TypeVar("Module", bound=eqx.Module)
+
+# A parameter is `None` in a declaration and an array wherever a rule runs.
+Parameter = Any
+
+
+def evolve(module: Module, /, **fields: object) -> Module:
+    """A copy with other values in some fields, static ones included."""
+    module = copy.copy(module)
+    for name, value in fields.items():
+        object.__setattr__(module, name, value)
+    return module
+
+
+def transfer_of(neuron: "AbstractNeuron") -> Callable:
+    return as_transfer(getattr(neuron, "transfer", TRANSFERS["identity"]))
+
+
+def concatenate(inputs: Sequence[ArrayLike]) -> Float[Array, " fan_in"]:
+    flat = [jnp.ravel(jnp.asarray(x)) for x in inputs]
+    return jnp.concatenate(flat) if flat else jnp.zeros(0)
+
+
+class AbstractNeuron(eqx.Module):
+    """A map from its predecessors' outputs and its own parameters to its output.
+
+    Subclass `AbstractEdgewiseNeuron` if you can, and else `AbstractGeneralNeuron`.
+    The rules see the predecessors' outputs flattened and joined in order, as one
+    vector of `fan_in` numbers. If the neuron has a field named `transfer`, the network
+    applies that function to the result.
+    """
+
+    @abc.abstractmethod
+    def __call__(self, *inputs: ArrayLike) -> Array:
+        """The output for one example, given one array for each predecessor."""
+
+    def adapt(
+        self, x: Float[np.ndarray, "examples fan_in"], rng: np.random.Generator
+    ) -> dict[str, Any]:
+        """New values, by field, that suit the inputs `x`; see `gffn.init_from_data`.
+
+        The neuron's parameters are NumPy arrays here. By default nothing changes.
+        """
+        return {}
+
+
+class Draw(NamedTuple):
+    """What an initial value may depend on. Each array has one entry per value."""
+
+    noise: Float[Array, " values"]
+    """Independent draws of mean 0 and variance 1."""
+    fan_in: Float[Array, " values"]
+    """The number of inputs of the unit, and 1 if it has none."""
+    rest: Float[Array, " values"]
+    """For an edge its source's resting output; for a unit the sum of its terms there."""
+    deep: bool
+    """Whether the network is so deep that signals would fade or blow up in it."""
+
+
+class PerEdge(NamedTuple):
+    """A parameter of shape `[size, fan_in]`, and how to initialise it."""
+
+    init: Callable[[Draw], ArrayLike]
+
+
+class PerUnit(NamedTuple):
+    """A parameter of shape `[size]`, and how to initialise it."""
+
+    init: Callable[[Draw], ArrayLike]
+
+
+class AbstractEdgewiseNeuron(AbstractNeuron):
+    """`size` units, each `transfer(combine(reduction of term(x) over its inputs))`.
+
+    The rules are elementwise. The engine calls them for many units, edges and
+    examples at once, with the parameter fields holding arrays that broadcast against
+    the argument, so they must not depend on shapes or on `size`. `term` may use the
+    `PerEdge` fields and `combine` the `PerUnit` ones. Both the JVP and the VJP follow
+    from their partial derivatives.
+
+    In the flat vector the units follow each other, each with its `PerEdge` fields and
+    then its `PerUnit` fields, in the order of `parameters`.
+    """
+
+    size: eqx.AbstractVar[int]
+    reduction: eqx.AbstractVar[str]
+    """`"sum"`, `"mean"`, `"product"`, `"max"`, `"min"`, `"maxabs"` or `"median"`."""
+
+    def __check_init__(self) -> None:
+        check_size(self.size)
+        if self.reduction not in REDUCTIONS:
+            raise ValueError(
+                f"Unknown reduction {self.reduction!r}. Choose from "
+                f"{', '.join(REDUCTIONS)}."
+            )
+
+    @abc.abstractmethod
+    def parameters(self) -> dict[str, PerEdge | PerUnit]:
+        """The fields that are parameters."""
+
+    @abc.abstractmethod
+    def term(self, x: Array) -> Array:
+        """What an edge that carries `x` contributes."""
+
+    @abc.abstractmethod
+    def term_partials(self, x: Array) -> Partials:
+        """The derivative of `term` by `x`, and by each `PerEdge` field."""
+
+    def combine(self, total: Array, fan_in: Array) -> Array:
+        """The transfer function's argument, given the reduced terms."""
+        return total
+
+    def combine_partials(self, total: Array, fan_in: Array) -> Partials:
+        """The derivative of `combine` by `total`, and by each `PerUnit` field."""
+        return 1.0, {}
+
+    def linear_field(self) -> str | None:
+        """The field `w` if `term` is just `w * x`. Its sums run as matrix products."""
+        return None
+
+    def resting_output(self, deep: bool) -> float:
+        """The output of a new unit whose predecessors rest; it becomes `Draw.rest`."""
+        return 0.0
+
+    def __call__(self, *inputs: ArrayLike) -> Float[Array, " size"]:
+        x = concatenate(inputs)
+        reduction = REDUCTIONS[self.reduction]
+        terms = jnp.broadcast_to(self.term(x[None]), (self.size, len(x)))[..., None]
+        total = reduction.reduce(terms, None)[:, 0] if len(x) else reduction.empty
+        if reduction.averages:
+            total = total / max(len(x), 1)
+        total = jnp.broadcast_to(jnp.asarray(total, terms.dtype), (self.size,))
+        return transfer_of(self)(self.combine(total, jnp.full_like(total, len(x))))
+
+
+class AbstractGeneralNeuron(AbstractNeuron):
+    """A neuron that needs all its inputs at once.
+
+    Its rules take a batch, so that `vjp` can sum over the examples without forming a
+    parameter gradient for each. Nodes of one kind and shape are mapped together. In
+    the flat vector its arrays follow each other in field order, each row by row.
+    """
+
+    def connect(self, input_shapes: tuple[Shape, ...]) -> Self:
+        """Checks the predecessors' shapes, and records what the rules need of them."""
+        return self
+
+    def init(
+        self, fan_in: int, dtype: DTypeLike, key: PRNGKeyArray
+    ) -> dict[str, Array]:
+        """Initial parameters, by field. A field that is already set keeps its value."""
+        return {}
+
+    @abc.abstractmethod
+    def value(self, x: Float[Array, "batch fan_in"]) -> Float[Array, " batch *shape"]:
+        """The output, before any transfer function."""
+
+    @abc.abstractmethod
+    def jvp(
+        self,
+        x: Float[Array, "batch fan_in"],
+        self_dot: Any,
+        x_dot: Float[Array, "batch fan_in"],
+    ) -> Float[Array, " batch *shape"]:
+        """The tangent of `value`. `self_dot` holds the parameters' tangents."""
+
+    @abc.abstractmethod
+    def vjp(
+        self, x: Float[Array, "batch fan_in"], y_bar: Float[Array, " batch *shape"]
+    ) -> tuple[dict[str, Any], Float[Array, "batch fan_in"]]:
+        """The parameters' cotangents by field, summed over the batch, and `x_bar`."""
+
+    def __call__(self, *inputs: ArrayLike) -> Array:
+        neuron = self.connect(tuple(map(jnp.shape, inputs)))
+        z = neuron.value(concatenate(inputs)[None])[0]
+        return transfer_of(self)(z.ravel()).reshape(z.shape)
+
+
+class AbstractRoutingNeuron(AbstractNeuron):
+    """A neuron without parameters whose units are sums of some of its inputs.
+
+    It is linear, so its JVP is itself and its VJP the same routes taken backwards.
+    """
+
+    @abc.abstractmethod
+    def routes(self, input_shapes: tuple[Shape, ...]) -> Int[np.ndarray, "*shape n"]:
+        """For each unit, the positions among the joined inputs that it adds up."""
+
+    def __call__(self, *inputs: ArrayLike) -> Array:
+        routes = self.routes(tuple(map(jnp.shape, inputs)))
+        return concatenate(inputs)[routes].sum(-1)
+
+
+def check_size(size: object) -> None:
+    if isinstance(size, bool) or not isinstance(size, int | np.integer) or size < 1:
+        raise ValueError(f"A size must be a positive integer, but got {size!r}.")

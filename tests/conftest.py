@@ -1,0 +1,24 @@
+import os
+from pathlib import Path
+
+import jax
+import pytest
+
+
+@pytest.fixture
+def key():
+    return jax.random.key(0)
+
+
+@pytest.fixture
+def float32():
+    """JAX's default precision, which the other tests turn off."""
+    with jax.enable_x64(False):
+        yield
+
+
+@pytest.fixture(scope="session")
+def data():
+    if "GFFN_DATA" not in os.environ:
+        pytest.skip("GFFN_DATA does not name a folder of real graphs and results")
+    return Path(os.environ["GFFN_DATA"])

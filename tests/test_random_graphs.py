@@ -1,0 +1,132 @@
+"""Values, JVPs and VJPs against JAX's autodiff of the node-by-node evaluator."""
+
+from functools import partial
+
+import jax
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import gffn
+from gffn.compiler import Window, plan_of
+from gffn.engine import planning_for, route
+
+from .graphs import PLANS, normal, perturbed, random_network, window_edges
+from .oracle import Oracle, assert_close
+
+
+def value_jvp_vjp(function, w, xs):
+    @jax.jit
+    def all_three(w, xs):
+        dots = normal(1, *w.shape).astype(w.dtype), normal(2, *xs.shape).astype(w.dtype)
+        y, y_dot = jax.jvp(function, (w, xs), dots)
+        y_bar = normal(3, *y.shape).astype(y.dtype)
+        return y, y_dot, jax.vjp(function, w, xs)[1](y_bar)
+
+    return all_three(w, xs)
+
+
+def check(net, plans, batch=5, tolerance=1e-10):
+    w, xs = net.flat_params(), normal(0, batch, net.in_size).astype(net.dtype)
+    expected = value_jvp_vjp(Oracle(net).batch, w, xs)
+    for plan in plans:
+        with planning_for(PLANS[plan]):
+            actual = value_jvp_vjp(lambda w, xs: net.with_flat_params(w)(xs), w, xs)
+        assert_close(actual, expected, tolerance)
+
+
+@pytest.mark.parametrize("plan", PLANS)
+@settings(max_examples=4)
+@given(seed=st.integers(0, 10**6))
+def test_perceptron_graphs(plan, seed):
+    check(random_network(seed + len(plan), 14), [plan])
+
+
+@pytest.mark.parametrize("plan", PLANS)
+@settings(max_examples=3)
+@given(seed=st.integers(0, 10**6))
+def test_graphs_of_all_kinds_and_nested_networks(plan, seed):
+    check(random_network(seed + [*PLANS].index(plan), 9, "all"), [plan])
+
+
+@pytest.mark.parametrize("kinds", ["perceptrons", "all"])
+def test_float32(float32, kinds):
+    net = random_network(5, 8, kinds)
+    assert net.dtype == np.float32
+    check(net, ["cpu"], tolerance=2e-4)
+
+
+@pytest.mark.parametrize("batch", [1, 64, 75, 256, 600])
+def test_every_batch_size_gives_the_same_answer(key, batch):
+    net = gffn.from_edges(window_edges(4, 14, 3, 6), key=key)
+    check(perturbed(net), ["cpu"], batch)
+
+
+def half_connected(key):
+    rng = np.random.default_rng(0)
+    pairs = [
+        (a, b)
+        for low in (0, 6)
+        for a in range(low, low + 6)
+        for b in range(low + 6, low + 12)
+    ]
+    return gffn.from_edges([pair for pair in pairs if rng.random() < 0.7], key=key)
+
+
+def vector_ontology(key):
+    edges = window_edges(6, 20, 3, 4)
+    return gffn.from_edges(
+        edges, dict.fromkeys(range(2, 6), 9), neuron=gffn.Perceptron(6), key=key
+    )
+
+
+def features(net, plan):
+    found = set()
+    for stage in plan_of(
+        net.structure.blueprint, route(net.structure.blueprint).needed, PLANS[plan]
+    ):
+        for task in stage.forward.tasks:
+            name = type(task.operation).__name__
+            found.add(f"{stage.forward.mode} {name}")
+            if getattr(task.operation, "masked", False):
+                found.add("masked")
+            if isinstance(task.steps.rows, Window):
+                found.add("window")
+    return found
+
+
+@pytest.mark.parametrize(
+    ("build", "plan", "feature"),
+    [
+        (partial(gffn.mlp, [3, 5, 4, 2], shortcuts=True), "cpu", "unrolled Block"),
+        (partial(gffn.mlp, [3, *[16] * 14, 2], "gelu"), "cpu", "window"),
+        (half_connected, "cpu", "masked"),
+        (half_connected, "small steps", "nested Sparse"),
+        (half_connected, "lockstep", "lockstep Sparse"),
+        (vector_ontology, "cpu", "nested Block"),
+        (vector_ontology, "lockstep", "lockstep Block"),
+    ],
+)
+def test_each_kind_of_stage(key, build, plan, feature):
+    net = perturbed(build(key=key))
+    assert feature in features(net, plan)
+    check(net, [plan])
+
+
+@pytest.mark.parametrize(
+    "neuron",
+    [
+        gffn.Perceptron(1, reduction="product"),
+        gffn.Perceptron(2, reduction="median"),
+        gffn.RBF(1),
+        gffn.Wavelet(3),
+        gffn.Quadratic(1),
+    ],
+    ids=lambda neuron: type(neuron).__name__,
+)
+def test_many_nodes_of_one_kind_with_ragged_fan_in(key, neuron):
+    edges = [edge for i, edge in enumerate(window_edges(5, 10, 4, 12)) if i % 7]
+    check(
+        perturbed(gffn.from_edges(edges, neuron=neuron, key=key)), ["cpu", "lockstep"]
+    )

@@ -1,0 +1,214 @@
+"""JAX's transformations, alone and nested, give what they give on the oracle."""
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from jax import lax
+
+import gffn
+from gffn.engine import planning_for
+
+from .graphs import PLANS, normal, perturbed, window_edges
+from .oracle import Oracle, assert_close
+
+
+def scalar(f):
+    return lambda w, x: jnp.sum(jnp.sin(f(w, x)))
+
+
+def over_examples(f):
+    return jax.vmap(f, (None, 0))
+
+
+def in_scan(f):
+    def run(w, xs):
+        return lax.scan(lambda c, x: (c + scalar(f)(w, x * c), None), 1.0, xs)[0]
+
+    return run
+
+
+def stacked(w):
+    return jnp.stack([w, 0.5 * w, -w])
+
+
+def ensemble(f):
+    return lambda ws, xs: jax.vmap(over_examples(f), (0, None))(ws, xs)
+
+
+def transposed_linearisation(f, w, xs):
+    y, linear = jax.linearize(f, w, xs[0])
+    return linear(w, xs[1]), jax.linear_transpose(linear, w, xs[0])(y)
+
+
+def penalty(f):
+    """The squared input gradient, as in a physics-informed loss."""
+    return lambda w, xs: jnp.sum(over_examples(jax.grad(scalar(f), 1))(w, xs) ** 2)
+
+
+BOTH = (0, 1)
+CASES = {
+    "grad of vmap": lambda f, w, xs: jax.grad(scalar(over_examples(f)), BOTH)(w, xs),
+    "vmap of grad": lambda f, w, xs: over_examples(jax.grad(scalar(f), BOTH))(w, xs),
+    "vmap twice": lambda f, w, xs: jax.grad(
+        scalar(jax.vmap(over_examples(f), (None, 1), 1))
+    )(w, xs.reshape(2, 2, -1)),
+    "jacfwd": lambda f, w, xs: over_examples(jax.jacfwd(f, BOTH))(w, xs),
+    "jacrev": lambda f, w, xs: over_examples(jax.jacrev(f, BOTH))(w, xs),
+    "input jacobians": lambda f, w, xs: [
+        over_examples(jacobian(f, 1))(w, xs) for jacobian in (jax.jacfwd, jax.jacrev)
+    ],
+    "hessian": lambda f, w, xs: jax.hessian(scalar(f), BOTH)(w, xs[0]),
+    "reverse over reverse": lambda f, w, xs: jax.grad(penalty(f), BOTH)(w, xs),
+    "reverse over forward": lambda f, w, xs: jax.jacrev(jax.jacfwd(f, 1), 0)(w, xs[0]),
+    "third order": lambda f, w, xs: jax.jacfwd(jax.hessian(scalar(f), 1), 1)(w, xs[0]),
+    "linearize": transposed_linearisation,
+    "checkpoint": lambda f, w, xs: jax.grad(jax.checkpoint(scalar(over_examples(f))))(
+        w, xs
+    ),
+    "scan": lambda f, w, xs: jax.grad(in_scan(f), BOTH)(w, xs),
+    "grad of ensemble": lambda f, w, xs: jax.grad(scalar(ensemble(f)), BOTH)(
+        stacked(w), xs
+    ),
+    "examples outside ensemble": lambda f, w, xs: jax.grad(
+        scalar(over_examples(jax.vmap(f, (0, None)))), BOTH
+    )(stacked(w), xs),
+    "ensemble of grads": lambda f, w, xs: jax.vmap(
+        jax.grad(scalar(over_examples(f))), (0, None)
+    )(stacked(w), xs),
+    "jvp of ensemble": lambda f, w, xs: jax.jvp(ensemble(f), *[(stacked(w), xs)] * 2),
+}
+
+
+@pytest.fixture(scope="module", params=["dense", "loop"])
+def net(request):
+    key = jax.random.key(1)
+    if request.param == "dense":
+        return perturbed(gffn.mlp([3, 3, 2], "gelu", shortcuts=True, key=key))
+    neurons = {5: gffn.Wavelet(1), 6: gffn.Perceptron(1, "silu")}
+    return perturbed(
+        gffn.from_edges(window_edges(3, 5, 2, 3), [0, 1, 2], [6, 7], neurons, key=key)
+    )
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_transformation(net, case):
+    w, xs = net.flat_params(), normal(0, 4, 3)
+    ours, oracle = lambda w, x: net.with_flat_params(w)(x), Oracle(net)
+    actual = jax.jit(lambda w, xs: CASES[case](ours, w, xs))(w, xs)
+    assert_close(actual, jax.jit(lambda w, xs: CASES[case](oracle, w, xs))(w, xs))
+
+
+@pytest.mark.parametrize("case", ["vmap of grad", "grad of ensemble"])
+def test_mapped_sweeps_on_an_accelerators_plan(net, case):
+    with planning_for(PLANS["gpu"]):
+        test_transformation(net, case)
+
+
+def test_named_rules_outside_jit(net):
+    w, xs, oracle = net.flat_params(), normal(0, 4, 3), Oracle(net).batch
+    w_dot, x_dot, y_bar = normal(1, len(w)), normal(2, 4, 3), normal(3, 4, 2)
+    net_dot = net.with_flat_params(w_dot)
+    for ours, theirs in [
+        ((net_dot, x_dot), (w_dot, x_dot)),
+        ((net_dot, None), (w_dot, 0 * x_dot)),
+        ((None, x_dot), (0 * w_dot, x_dot)),
+        ((None, None), (0 * w_dot, 0 * x_dot)),
+    ]:
+        assert_close(gffn.jvp(net, xs, *ours), jax.jvp(oracle, (w, xs), theirs))
+    y, pullback = gffn.vjp(net, xs)
+    net_bar, x_bar = pullback(y_bar)
+    expected, reference = jax.vjp(oracle, w, xs)
+    assert_close((y, net_bar.flat_params(), x_bar), (expected, *reference(y_bar)))
+
+
+def test_with_jit_disabled(net):
+    xs = normal(0, 4, 3)
+    with jax.disable_jit():
+        y = net(xs)
+    assert_close(y, Oracle(net).batch(net.flat_params(), xs))
+
+
+def test_an_empty_batch(net):
+    assert net(np.zeros((0, 3))).shape == (0, 2)
+    gradient = jax.grad(lambda net: net(np.zeros((0, 3))).sum())(net)
+    assert not gradient.flat_params().any()
+
+
+@pytest.mark.parametrize("rule", ["slope", "term_partials", "combine_partials"])
+def test_it_is_the_hand_written_rules_that_run(key, rule):
+    class Doubled(gffn.VectorThreshold):
+        def term_partials(self, x):
+            by_x, by_field = super().term_partials(x)
+            return (2 if rule == "term_partials" else 1) * by_x, by_field
+
+        def combine_partials(self, total, fan_in):
+            return 2.0 if rule == "combine_partials" else 1.0, {}
+
+    factor = 2 if rule == "slope" else 1
+    tanh = gffn.Transfer("tanh", jnp.tanh, lambda z, y: factor * (1 - y**2))
+    right, wrong = (
+        gffn.Network({"x": 2}, {"y": (neuron, ["x"])}, key=key)
+        for neuron in (gffn.VectorThreshold(1), Doubled(1, tanh))
+    )
+    x = jnp.array([0.3, -0.2])
+    assert_close(wrong(x), right(x))
+    assert_close(jax.jvp(wrong, (x,), (x,))[1], 2 * jax.jvp(right, (x,), (x,))[1])
+    assert_close(jax.jacrev(wrong)(x), 2 * jax.jacrev(right)(x))
+
+
+def test_vmap_over_a_key_makes_an_ensemble(key):
+    def build(key):
+        neurons = {
+            4: gffn.Quadratic(2),
+            5: gffn.RBF(2),
+            6: gffn.Perceptron(2, "logistic"),
+        }
+        return gffn.from_edges(window_edges(3, 6, 2, 3), neuron=neurons, key=key)
+
+    keys, x = jax.random.split(key, 3), normal(0, build(key).in_size)
+    nets = jax.vmap(build)(keys)
+    assert_close(
+        jax.vmap(lambda net: net(x))(nets), np.stack([build(k)(x) for k in keys])
+    )
+    with pytest.raises(ValueError, match="ensemble"):
+        nets(x)
+
+
+def test_networks_of_one_structure_share_compiled_code(key):
+    traces = []
+
+    @jax.jit
+    def run(net, x):
+        traces.append(1)
+        return net(x)
+
+    edges = window_edges(3, 6, 2, 3)
+    nets = [gffn.from_edges(edges, key=k) for k in jax.random.split(key)]
+    first, second = (run(net, np.ones(net.in_size)) for net in nets)
+    assert len(traces) == 1 and (first != second).all()
+    run(
+        gffn.from_edges(edges, neuron=gffn.Perceptron(1, "relu"), key=key),
+        np.ones(nets[0].in_size),
+    )
+    assert len(traces) == 2
+
+
+def test_a_plain_optax_loop_trains(key):
+    net, optimizer = gffn.mlp([2, 8, 1], key=key), optax.adam(0.05)
+    xs = normal(0, 32, 2)
+
+    @eqx.filter_jit
+    def step(net, state):
+        loss = lambda net: jnp.mean((jax.vmap(net)(xs)[:, 0] - xs.prod(1)) ** 2)  # noqa: E731
+        value, gradient = eqx.filter_value_and_grad(loss)(net)
+        updates, state = optimizer.update(gradient, state)
+        return eqx.apply_updates(net, updates), state, value
+
+    state, losses = optimizer.init(eqx.filter(net, eqx.is_array)), []
+    for _ in range(150):
+        net, state, value = step(net, state)
+        losses.append(value)
+    assert losses[-1] < losses[0] / 10
