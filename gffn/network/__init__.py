@@ -5,6 +5,9 @@ from ._builders import mlp as mlp
 from ._data import as_inputs as as_inputs
 from ._data import as_targets as as_targets
 from ._data import is_named as is_named
+from ._declare import Declaration as Declaration
+from ._declare import Draft as Draft
+from ._declare import declare as declare
 from ._edge_lists import EdgeList as EdgeList
 from ._edge_lists import as_edge_list as as_edge_list
 from ._from_data import init_from_data as init_from_data
@@ -13,7 +16,9 @@ from ._model import share as share
 from ._network import Network as Network
 from ._network import point_of as point_of
 from ._optimiser_state import carry_state as carry_state
+from ._parameters import weight_entries as weight_entries
 from ._structure import FROZEN as FROZEN
 from ._structure import Expanded as Expanded
 from ._structure import Structure as Structure
 from ._values import NodeValues as NodeValues
+from ._values import unit_labels as unit_labels

@@ -181,6 +181,11 @@ class Network(eqx.Module):
     def __repr__(self) -> str:
         return f"Network({headline(self.structure)})"
 
+    def _repr_html_(self) -> str:
+        from ..viz import html  # The display hook is the one import that points up.
+
+        return html(self)
+
     def edges(self) -> "pd.DataFrame":
         """A table of `source`, `target` and `weight`, each node's edges in their order.
 
