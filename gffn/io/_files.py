@@ -1,0 +1,68 @@
+"""Text from a file, and a write that happens wholly or not at all."""
+
+import json
+import os
+import shutil
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, BinaryIO
+
+PathLike = str | os.PathLike[str]
+
+
+def as_path(path: object) -> Path:
+    if not isinstance(path, str | os.PathLike):
+        raise TypeError(
+            f"Expected the path of a file, but got a {type(path).__name__}."
+        )
+    return Path(path).expanduser()
+
+
+@contextmanager
+def reading(path: PathLike) -> Iterator[None]:
+    """Puts the file's name before the cause of a refusal."""
+    try:
+        yield
+    except ValueError as error:
+        raise ValueError(f"Cannot read {path}. {error}") from None
+
+
+def read_text(path: PathLike, encoding: str) -> str:
+    try:
+        return as_path(path).read_text(encoding)
+    except (UnicodeError, LookupError) as error:
+        raise ValueError(
+            f"It is not text in the encoding {encoding!r} ({error}). Save it as UTF-8, "
+            'or pass its `encoding`, such as "cp1252" or "utf-16".'
+        ) from None
+
+
+def parse_json(text: str | bytes) -> Any:
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"It is not valid JSON: {error}.") from None
+
+
+@contextmanager
+def replacing(path: PathLike) -> Iterator[BinaryIO]:
+    """A new file, which takes the place of `path` only once it is complete."""
+    final = as_path(path).resolve()
+    if not final.parent.is_dir():
+        raise FileNotFoundError(f"Cannot write {path}: its folder does not exist.")
+    if final.exists() and not final.is_file():
+        raise FileExistsError(f"Cannot write {path}: it is a folder or a device.")
+    # A rename is atomic only within one file system, hence the same folder.
+    partial = final.with_name(f".{uuid.uuid4().hex}.partial")
+    try:
+        with partial.open("xb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        if final.exists():
+            shutil.copymode(final, partial)
+        partial.replace(final)
+    finally:
+        partial.unlink(missing_ok=True)
