@@ -1,1 +1,6 @@
-"""."""
+"""Optax loops and Levenberg-Marquardt."""
+
+from ._fit import fit as fit
+from ._result import FitResult as FitResult
+from ._result import History as History
+from ._result import Stop as Stop

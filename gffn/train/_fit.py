@@ -1,0 +1,189 @@
+"""`fit`: checks its arguments, and hands a trainer to the loop."""
+
+import warnings
+from functools import partial
+from numbers import Integral
+from typing import Any
+
+import equinox as eqx
+import jax
+import numpy as np
+import optax
+from jax.core import Tracer
+from jax.sharding import Mesh
+from jaxtyping import PRNGKeyArray
+
+from ..network import Network
+from ._batches import Batches
+from ._examples import Examples
+from ._loop import Snapshot, run
+from ._losses import Loss, as_loss
+from ._mesh import automatic, place, using
+from ._objective import Objective, examples_of, partition
+from ._optax import OptaxTrainer, Recipe
+from ._result import FitResult, Model, Stop
+
+
+def fit(
+    net: Model,
+    xs: Any,
+    ys: Any,
+    *,
+    optimizer: Any = None,
+    epochs: int = 100,
+    batch_size: int | None = None,
+    loss: str | Loss = "squared_error",
+    weights: Any = None,
+    class_weights: Any = None,
+    validation: tuple[Any, ...] | None = None,
+    patience: int | None = None,
+    state: Any = None,
+    mesh: Mesh | None = None,
+    progress: bool = True,
+    key: PRNGKeyArray | None = None,
+) -> FitResult[Model]:
+    """Trains a network, or any Equinox model that maps one example to an array.
+
+    If the loss turns NaN or infinite, it warns and returns the last good network.
+
+    **Arguments:**
+
+    - `xs`, `ys`: arrays with a row for each example, or dicts or DataFrames, which are
+      matched to the inputs and outputs by name.
+    - `optimizer`: any from Optax, or `LevenbergMarquardt()`; by default `adam(1e-2)`.
+    - `epochs`: the most passes over the data.
+    - `batch_size`: that of shuffled mini-batches. By default a step sees all examples.
+    - `loss`: `"squared_error"`; `"cross_entropy"`, which reads the outputs as logits and
+      `ys` as labels or probabilities; or a function of a batch's outputs and targets.
+    - `weights`: one for each example. Only their ratios matter.
+    - `class_weights`: a list or dict by label, or `"balanced"`.
+    - `validation`: `(xs, ys)` or `(xs, ys, weights)`. The network that does best on it
+      is returned.
+    - `patience`: stops after this many epochs without a lower validation loss.
+    - `state`: that of an earlier result, to resume from.
+    - `mesh`: shares each batch among its devices. Every process passes all the data.
+    - `progress`: whether a run that takes more than two seconds shows a bar.
+    - `key`: needed for mini-batches and for dropout.
+
+    **Returns:** a `FitResult`, with `net`, `history`, `state` and `stop`.
+
+    >>> import gffn
+    >>> xs = np.linspace(-1, 1, 20)
+    >>> result = fit(gffn.mlp([1, 4, 1], key=jax.random.key(0)), xs, xs**2, epochs=300)
+    >>> bool(result.history.loss[-1] < 0.01), result.stop.name
+    (True, 'EPOCHS')
+    """
+    optimizer = optax.adam(1e-2) if optimizer is None else optimizer
+    _check(net, optimizer, epochs, batch_size, patience, validation)
+    loss, own_mesh = as_loss(loss), automatic(mesh)
+    read = partial(examples_of, net, loss=loss, class_weights=class_weights)
+    examples = read(xs, ys, weights)
+    try:
+        held_out = None if validation is None else read(*validation)
+    except ValueError as error:
+        raise ValueError(f"In `validation`: {error}") from error
+    batches = Batches(examples.count, batch_size, own_mesh, key)
+
+    def spread(examples: Examples) -> Examples:
+        return place(examples.padded(own_mesh), own_mesh, split=True)
+
+    with using(own_mesh):
+        params, rest = partition(place(net, own_mesh))
+        objective, recipe = Objective(rest, loss, own_mesh), Recipe.of(optimizer)
+        # Each device draws its share of a mini-batch from its own copy of the data.
+        examples = spread(examples) if batches.is_whole else place(examples, own_mesh)
+        shares = batches.shares.astype(examples.weights.dtype)
+        steps = shares, np.int32(len(shares)), _dropout_key(net, key)
+        trainer = OptaxTrainer(
+            objective, recipe, examples, batches.size, *place(steps, own_mesh)
+        )
+        end, history, stop = run(
+            trainer,
+            Snapshot(params, _state(recipe, params, state)),
+            batches,
+            held_out and spread(held_out),
+            epochs=epochs,
+            patience=patience,
+            progress=progress,
+        )
+    if stop is Stop.NOT_FINITE:
+        warnings.warn(
+            f"{stop} `fit` stopped after {len(history):,} epochs, and returns the last "
+            "good network. Try a lower learning rate, clipped gradients or scaled data.",
+            RuntimeWarning,
+            stacklevel=2,
+        )
+    with using(mesh):
+        net, state = place((eqx.combine(end.params, rest), end.state), mesh)
+    return FitResult(net, history, state, stop)
+
+
+def _check(
+    net: Any,
+    optimizer: Any,
+    epochs: int,
+    batch_size: int | None,
+    patience: int | None,
+    validation: Any,
+) -> None:
+    if any(isinstance(leaf, Tracer) for leaf in jax.tree.leaves(net)):
+        raise TypeError(
+            "`fit` jits its own loop, and cannot run under `jit` or `vmap`. There, call "
+            "the optimiser's own functions."
+        )
+    if not any(leaf.size for leaf in jax.tree.leaves(partition(net)[0])):
+        raise ValueError("The network has no trainable parameters. Unfreeze some.")
+    if isinstance(optimizer, type) or not hasattr(optimizer, "init"):
+        raise TypeError(
+            "`optimizer` must be like `optax.adam(1e-2)` or `gffn.LevenbergMarquardt()`, "
+            f"but got {optimizer!r}."
+        )
+    counts = {"epochs": epochs, "batch_size": batch_size, "patience": patience}
+    for name, count in counts.items():
+        least = int(name != "epochs")
+        is_count = isinstance(count, Integral) and int(count) >= least
+        if not is_count and not (count is None and least):
+            raise ValueError(
+                f"`{name}` must be a whole number from {least} up, but got {count!r}."
+            )
+    if validation is None and patience is not None:
+        raise ValueError(
+            "`patience` watches the validation loss: pass `validation` too."
+        )
+    if validation is not None and not (
+        isinstance(validation, tuple | list) and len(validation) in (2, 3)
+    ):
+        raise TypeError("`validation` must be `(xs, ys)` or `(xs, ys, weights)`.")
+
+
+def _dropout_key(net: Any, key: PRNGKeyArray | None) -> PRNGKeyArray | None:
+    if not isinstance(net, Network):
+        return key
+    if not net.structure.circuit.dropout.any():
+        return None
+    if key is None:
+        raise ValueError("The network has dropout, so `fit` needs a `key`.")
+    return key
+
+
+@partial(jax.jit, static_argnums=0)
+def _init(recipe: Recipe, params: Any) -> Any:
+    # Weak types would vanish in the first step, and the loop would compile twice.
+    state = recipe.optimizer.init(params)
+    return jax.tree.map(lambda a: jax.numpy.asarray(a, jax.typeof(a).dtype), state)
+
+
+def _state(recipe: Recipe, params: Any, given: Any) -> Any:
+    fresh = _init(recipe, params)
+    if given is None:
+        return fresh
+
+    def outline(state: Any) -> Any:
+        return jax.tree.structure(state), [*map(np.shape, jax.tree.leaves(state))]
+
+    if outline(given) != outline(fresh):
+        raise ValueError(
+            "`state` does not come from this optimiser and this network. After an edit, "
+            "pass `gffn.carry_state(state, net, optimizer)`."
+        )
+    return given

@@ -1,0 +1,164 @@
+"""Runs epochs in jitted rounds, with early stopping and a watch for NaN."""
+
+import abc
+import time
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Float, Int
+
+from ._batches import Batches
+from ._examples import Examples
+from ._mesh import constrain, place
+from ._objective import Objective
+from ._result import History, Stop
+
+_ROUND_SECONDS = 0.25
+"""Long enough to hide the trip to the host, and short enough for Ctrl-C and the bar."""
+_QUIET_SECONDS = 2.0
+"""A run that is shorter than this, compilation aside, shows no progress bar."""
+
+Orders = Int[Array | np.ndarray, "epochs batches batch"]
+
+
+class Snapshot(NamedTuple):
+    params: Any
+    state: Any
+
+
+class AbstractTrainer(eqx.Module):
+    """An optimiser together with its data."""
+
+    objective: eqx.AbstractVar[Objective]
+
+    @abc.abstractmethod
+    def epoch(
+        self, start: Snapshot, number: Int[Array, ""], order: Array
+    ) -> tuple[Snapshot, Float[Array, ""], Int[Array, ""] | Stop]:
+        """The next snapshot, the epoch's loss, and whether to go on."""
+
+    @abc.abstractmethod
+    def probe(self) -> "AbstractTrainer | None":
+        """A trainer whose epoch is cut to one step, to try the final parameters.
+
+        `None` if an epoch's loss is already that of the parameters it ends with.
+        """
+
+
+class _Carry(NamedTuple):
+    current: Snapshot
+    kept: Snapshot
+    """The best on the validation data; without it, the last to give a finite loss."""
+    best: Any
+    best_epoch: Any
+    epoch: Any
+    stop: Any
+
+
+def select(condition: Array, chosen: Any, otherwise: Any) -> Any:
+    return jax.tree.map(lambda a, b: jnp.where(condition, a, b), chosen, otherwise)
+
+
+def all_finite(tree: Any) -> Array:
+    return jnp.stack([jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(tree)]).all()
+
+
+@eqx.filter_jit
+def _round(
+    trainer: AbstractTrainer,
+    validation: Examples | None,
+    carry: _Carry,
+    orders: Orders,
+    limits: Int[Array, "2"],
+) -> tuple[_Carry, Float[Array, "epochs 2"]]:
+    """The number of epochs and the patience are traced, so that neither recompiles."""
+    first, (count, patience) = carry.epoch, limits
+
+    def epoch(loop: tuple[_Carry, Array]) -> tuple[_Carry, Array]:
+        (before, kept, best, best_epoch, number, _), log = loop
+        after, loss, stop = trainer.epoch(before, number, orders[number - first])
+        if validation is None:
+            losses = jnp.stack([loss, loss]).astype(log.dtype)
+            kept = select(jnp.isfinite(loss), before, kept)
+        else:
+            held_out = trainer.objective.held_out(after.params, validation)
+            losses = jnp.stack([loss, held_out]).astype(log.dtype)
+        is_good = all_finite((losses, after.params))
+        if validation is not None:
+            kept, best, best_epoch = select(
+                is_good & (losses[1] < best),
+                (after, losses[1], number),
+                (kept, best, best_epoch),
+            )
+            stop = jnp.where(number - best_epoch >= patience, Stop.PATIENCE, stop)
+        stop = jnp.where(is_good, stop, Stop.NOT_FINITE).astype(jnp.int32)
+        log = log.at[number - first].set(losses)
+        return _Carry(after, kept, best, best_epoch, number + is_good, stop), log
+
+    def goes_on(loop: tuple[_Carry, Array]) -> Array:
+        return (loop[0].epoch - first < count) & (loop[0].stop == Stop.RUNNING)
+
+    log = jnp.zeros((len(orders), 2), carry.best.dtype)
+    results = lax.while_loop(goes_on, epoch, (carry, log))
+    return constrain(results, trainer.objective.mesh)
+
+
+def run(
+    trainer: AbstractTrainer,
+    start: Snapshot,
+    batches: Batches,
+    validation: Examples | None,
+    *,
+    epochs: int,
+    patience: int | None,
+    progress: bool,
+) -> tuple[Snapshot, History, Stop]:
+    from tqdm import tqdm
+
+    mesh, zero = trainer.objective.mesh, np.zeros((), np.int32)
+    carry = place(_Carry(start, start, np.array(np.inf), zero, zero, zero), mesh)
+
+    def advance(trainer: AbstractTrainer, count: int) -> tuple[_Carry, np.ndarray]:
+        limits = np.array([count, min(patience or epochs, 2**31 - 1)], np.int32)
+        arguments = place((batches.orders(count), limits), mesh)
+        after, log = _round(trainer, validation, carry, *arguments)
+        return after, np.asarray(log)
+
+    logs, done, count, stop, bar = [np.zeros((0, 2))], 0, 1, Stop.RUNNING, None
+    try:
+        while done < epochs and stop is Stop.RUNNING:
+            clock = time.perf_counter()
+            carry, log = advance(trainer, min(count, epochs - done))
+            logs.append(log[: int(carry.epoch) - done])
+            done, stop = int(carry.epoch), Stop(int(carry.stop))
+            if mesh is not None and mesh.is_multi_process:
+                count += 1  # the processes must agree, and their clocks do not
+            else:
+                count = int(count * _ROUND_SECONDS / (time.perf_counter() - clock))
+            count = min(max(count, 1), len(log))
+            if progress and jax.process_index() == 0 and len(logs[-1]):
+                if bar is None:
+                    bar = tqdm(total=epochs, unit="epoch", delay=_QUIET_SECONDS)
+                names = ["loss", "validation"][: 1 + (validation is not None)]
+                bar.set_postfix(dict(zip(names, logs[-1][-1], strict=False)), False)
+                bar.update(len(logs[-1]))
+    finally:
+        if bar is not None:
+            bar.close()
+
+    if stop is Stop.RUNNING:
+        stop, probe = Stop.EPOCHS, trainer.probe()
+        unproven = validation is None and done and probe is not None
+        if unproven and not np.isfinite(advance(probe, 1)[1][0, 0]):
+            stop = Stop.NOT_FINITE
+    loss, held_out = np.concatenate(logs).T
+    is_current = validation is None and stop is not Stop.NOT_FINITE
+    return (
+        carry.current if is_current else carry.kept,
+        History(loss, None if validation is None else held_out),
+        stop,
+    )
