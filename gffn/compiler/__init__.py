@@ -28,3 +28,4 @@ from ._plan import Step as Step
 from ._plan import Task as Task
 from ._plan import Window as Window
 from ._skeleton import Skeleton as Skeleton
+from ._cells import find_cells as find_cells

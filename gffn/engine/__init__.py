@@ -8,3 +8,4 @@ from ._primitive import planning_for as planning_for
 from ._route import Route as Route
 from ._route import route as route
 from ._sweeps import Point as Point
+from ._primitive import matmul_precision as matmul_precision

@@ -147,8 +147,7 @@ def forward(op: Block, step: Step, frame: Frame) -> None:
 
 def direct(op: Block, step: Step, frame: Frame) -> None:
     edges, combine = _edges(op, step, frame), _combine(op, step, frame)
-    still = frame.d_values.is_zero(step.sources)
-    x_dot = None if still else frame.d_values.read(step.sources)
+    x_dot = frame.source_dots(step.sources)
     terms = edges.jvp(x_dot, frame.read_dots(step, op.columns, op.family.edge_fields))
     dot = sum(terms[1:], terms[0]) if terms else jnp.zeros((), frame.values.dtype)
     frame.d_values.set(step.rows, combine.jvp(edges.total(), dot) if combine else dot)

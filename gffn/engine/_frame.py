@@ -32,6 +32,8 @@ class Frame:
     """Derivatives that enter or leave at the nodes' own outputs (Definition 8)."""
     to_inputs: bool = False
     """Whether the inputs are differentiated."""
+    local: bool = False
+    """See `Route.local`."""
 
     def __post_init__(self) -> None:
         self.d_values = Tape(self.values.shape, self.values.dtype)
@@ -79,8 +81,15 @@ class Frame:
             if (column := columns[name]) in self.d_params:
                 self.d_params[column].add(step.params[column], bar)
 
+    def source_dots(self, sources: Index) -> Array | None:
+        """The tangents of rows that a step reads, or `None` if they are zero."""
+        still = self.local or self.d_values.is_zero(sources)
+        return None if still else self.d_values.read(sources)
+
     def push(self, sources: Index, bars: Array) -> None:
         """Adds cotangents to rows, sparing the inputs unless they are asked for."""
+        if self.local:
+            return
         if not self.to_inputs and not isinstance(sources, Window):
             if isinstance(sources, np.ndarray):
                 if not ((sources >= self.n_input_rows) & (sources < PAD)).any():

@@ -5,6 +5,7 @@ from typing import Any
 
 import equinox as eqx
 import jax
+import jax.numpy as jnp
 from jaxtyping import Array
 
 from ..compiler import Mapped, Step
@@ -41,8 +42,10 @@ def direct(op: Mapped, step: Step, frame: Frame) -> None:
         build = op.body.skeleton.build
         return _as_rows(build(params).jvp(x.T, build(dots), x_dot.T))
 
-    dots = frame.read_all_dots(step, op.columns), frame.d_values.read(step.sources)
-    frame.d_values.set(step.rows, _over_nodes(one, *_operands(op, step, frame), *dots))
+    (params, x), x_dot = _operands(op, step, frame), frame.source_dots(step.sources)
+    dots = frame.read_all_dots(step, op.columns)
+    x_dot = jnp.zeros_like(x) if x_dot is None else x_dot
+    frame.d_values.set(step.rows, _over_nodes(one, params, x, dots, x_dot))
 
 
 def backprop(op: Mapped, step: Step, frame: Frame) -> None:

@@ -59,10 +59,13 @@ def backprop(
     return _bind(_call(route, "backprop"), Operands(point, Linear([], exit_bars)))[:2]
 
 
+def matmul_precision() -> str:
+    """Accelerators multiply float32 at a lower precision unless told otherwise."""
+    return jax.config.jax_default_matmul_precision or "highest"  # pyright: ignore
+
+
 def _call(route: Route, sweep: Any) -> Call:
-    # Accelerators multiply float32 at a lower precision unless told otherwise.
-    precision = jax.config.jax_default_matmul_precision or "highest"  # pyright: ignore
-    return Call(route, sweep, precision, planning_for.value)
+    return Call(route, sweep, matmul_precision(), planning_for.value)
 
 
 def _linearise(call: Call, point: Point) -> tuple[Array, Point]:

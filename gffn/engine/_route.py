@@ -21,10 +21,12 @@ class Route:
     exits: Indices
     entries: Indices
     columns: tuple[int, ...]
+    local: bool = False
+    """Keeps each node's derivative from its neighbours, which leaves dN_w alone."""
 
     @cached_property
     def _key(self) -> tuple[Blueprint, bytes]:
-        return self.blueprint, digest(self.exits, self.entries, self.columns)
+        return self.blueprint, digest(self.exits, self.entries, self.columns, self.local)
 
     def __hash__(self) -> int:
         return hash(self._key)
@@ -50,6 +52,11 @@ class Route:
     @cached_property
     def visited(self) -> Bool[np.ndarray, " atoms"]:
         """Those that also depend on an entry: all others are zero by Property 2."""
+        if self.local:
+            owns = np.zeros_like(self.needed)
+            for column in self.columns:
+                owns[self.circuit.columns[column].atoms] = True
+            return self.needed & owns
         if self.columns:
             return self.needed
         return self.needed & self.circuit.downstream(self.entries)
@@ -60,9 +67,9 @@ def route(
     exits: Indices | None = None,
     entries: Indices | None = None,
     columns: tuple[int, ...] = (),
+    local: bool = False,
 ) -> Route:
     """By default the exits are the network's outputs, and nothing enters."""
     exits = circuit_of(blueprint).exits if exits is None else exits
-    return Route(
-        blueprint, exits, np.zeros(0, int) if entries is None else entries, columns
-    )
+    entries = np.zeros(0, int) if entries is None else entries
+    return Route(blueprint, exits, entries, columns, local)

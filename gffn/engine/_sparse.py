@@ -39,15 +39,17 @@ def forward(op: Sparse, step: Step, frame: Frame) -> None:
 
 def direct(op: Sparse, step: Step, frame: Frame) -> None:
     # Equations (7) to (9): the weights on the tangents, and theirs on the values.
-    total_dot = _multiply(op, step, frame, frame.d_values)
+    terms = [] if frame.local else [_multiply(op, step, frame, frame.d_values)]
     if op.weights is not None and op.weights in frame.d_params:
         dots = frame.d_params[op.weights].read(step.params[op.weights], 0)
-        total_dot = total_dot + _weighted_sum(dots, frame.values, step.sources)
-    frame.d_values.add(step.rows, total_dot)
+        terms.append(_weighted_sum(dots, frame.values, step.sources))
+    if terms:
+        frame.d_values.add(step.rows, sum(terms[1:], terms[0]))
 
 
 def pull(op: Pull, step: Step, frame: Frame) -> None:
-    frame.d_values.add(step.rows, _multiply(op, step, frame, frame.d_values))
+    if not frame.local:
+        frame.d_values.add(step.rows, _multiply(op, step, frame, frame.d_values))
 
 
 def backprop(op: Sparse, step: Step, frame: Frame) -> None:

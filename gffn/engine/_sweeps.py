@@ -61,7 +61,7 @@ def _derivative_frame(
         _, point = forward(route, device, point)
     frame = _frame(route, point)
     is_input = route.entries < frame.n_input_rows
-    frame.to_inputs = bool(is_input.any())
+    frame.to_inputs, frame.local = bool(is_input.any()), route.local
     if not is_input.all():
         frame.d_entries = Tape(frame.values.shape, frame.values.dtype)
     return frame, is_input

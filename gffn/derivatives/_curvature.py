@@ -1,0 +1,294 @@
+"""Products of the Jacobian with itself, none of which holds the whole Jacobian.
+
+Where the trainable parameters are dense perceptron layers, an entry of the Jacobian is
+delta[o, i] x[a] and the sums factor. Other networks go through it in chunks.
+"""
+
+import math
+from collections.abc import Callable
+from itertools import combinations_with_replacement
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from ..network import Network, as_targets, is_named
+from ._chain import take_last
+from ._factors import Layer, LayerFactors
+from ._memory import check_fits, chunk_size, map_chunks, sum_chunks
+from ._problem import Problem, exact_products
+from ._rules import float_inputs
+
+Weights = Float[Array, "examples outputs"]
+
+
+def _examples(net: Network, xs: Any) -> Float[Array, "examples inputs"]:
+    xs = float_inputs(net, xs)
+    return xs if xs.ndim == 2 else xs.reshape(math.prod(xs.shape[:-1]), xs.shape[-1])
+
+
+def _weights(net: Network, xs: Array, weights: Any) -> Weights:
+    shape = len(xs), net.out_size
+    dtype = jnp.promote_types(jnp.promote_types(net.dtype, xs.dtype), jnp.float32)
+    if weights is None:
+        return jnp.ones(shape, dtype)
+    if weights.shape not in (shape, shape[:1]):
+        raise ValueError(
+            f"`weights` must have shape {shape[:1]} or {shape}, but has {weights.shape}."
+        )
+    return jnp.broadcast_to(weights.reshape(len(xs), -1), shape).astype(dtype)
+
+
+def _array(values: Any) -> Array | None:
+    return (
+        values
+        if values is None or isinstance(values, Array)
+        else jnp.asarray(np.asarray(values))
+    )
+
+
+def _jacobian_chunk(problem: Problem, count: int, least_rows: int = 1) -> int:
+    each = problem.n_seeds * (problem.width + problem.circuit.n_rows)
+    return chunk_size(count, each, -(-least_rows // problem.n_seeds))
+
+
+def _factor_chunk(problem: Problem, count: int) -> int:
+    return chunk_size(count, problem.n_seeds * problem.circuit.n_rows)
+
+
+def _in_flat_order(layers: list[Layer], parts: list[Array]) -> Array:
+    places = np.argsort(np.concatenate([layer.flat.ravel() for layer in layers]))
+    return take_last(jnp.concatenate([part.ravel() for part in parts]), places)
+
+
+def gauss_newton(net: Network, xs: Any, weights: Any = None) -> Float[Array, "w w"]:
+    """The sum over examples of J' J, in the order of `net.flat_params()`.
+
+    `weights`, of shape `[examples]` or `[examples, outputs]`, scales each term.
+    """
+    return _gauss_newton(net, _examples(net, xs), _array(weights))
+
+
+@jax.jit
+@exact_products
+def _gauss_newton(net: Network, xs: Array, weights: Any) -> Array:
+    problem, weights = Problem(net), _weights(net, xs, weights)
+    check_fits(
+        f"The Gauss-Newton matrix of {problem.width:,} parameters",
+        2 * problem.width**2,
+        weights.dtype,
+        "Use `gffn.gauss_newton_product` or `gffn.gauss_newton_diagonal`, or with few "
+        "examples `gffn.ntk`.",
+    )
+    if (layers := problem.factoring.layers) is not None:
+        return _layered_gauss_newton(problem, layers, xs, weights)
+
+    # The matrix is symmetric, so only the blocks on and above its diagonal are summed.
+    bounds = np.linspace(0, problem.width, min(problem.width // 256, 4) + 2).astype(int)
+    spans = [*zip(bounds[:-1].tolist(), bounds[1:].tolist(), strict=True)]
+
+    def strips(xs: Array, weights: Weights) -> list[Array]:
+        j = problem.jacobian(xs).reshape(weights.size, problem.width)
+        return [(j[:, a:b] * weights.reshape(-1, 1)).T @ j[:, a:] for a, b in spans]
+
+    parts = sum_chunks(strips, _jacobian_chunk(problem, len(xs), 256), xs, weights)
+    upper = jnp.concatenate(
+        [jnp.pad(p, ((0, 0), (a, 0))) for p, (a, _) in zip(parts, spans, strict=True)]
+    )
+    return jnp.where(
+        np.arange(len(upper))[:, None] <= jnp.arange(len(upper)), upper, upper.T
+    )
+
+
+def _pairs(left: Array, right: Array, symmetric: bool) -> Array:
+    """`sum over o of left[b, o, i] * right[b, o, j]`, as `[b, pairs]`."""
+    if not symmetric:
+        return (left.mT @ right).reshape(len(left), -1)
+    # Pairing i with i + s, round the circle, for s up to half of it meets every pair.
+    count = left.shape[2]
+    if left.shape[1] > 1:
+        i, s = np.arange(count), np.arange(count // 2 + 1)[:, None]
+        return take_last(
+            (left.mT @ right).reshape(len(left), -1),
+            (i * count + (i + s) % count).ravel(),
+        )
+    twice = jnp.concatenate([right[:, 0], right[:, 0]], 1)
+    return jnp.concatenate(
+        [left[:, 0] * twice[:, s : s + count] for s in range(count // 2 + 1)], 1
+    )
+
+
+def _pair_places(count: int) -> np.ndarray:
+    """Where `_pairs` keeps the symmetric pair (i, j)."""
+    i, j = np.arange(count)[:, None], np.arange(count)
+    shift = (j - i) % count
+    return np.where(shift <= count // 2, shift * count + i, (count - shift) * count + j)
+
+
+def _layered_gauss_newton(
+    problem: Problem, layers: list[Layer], xs: Array, weights: Weights
+) -> Array:
+    """The entry for weights (i, a) and (j, c) is the sum of G[i, j] x[a] x'[c].
+
+    G = delta' delta has the sum over outputs in it, so these cost nothing more. Within
+    one layer, both G and x x' are symmetric.
+    """
+    couples = [*combinations_with_replacement(range(len(layers)), 2)]
+
+    def blocks(xs: Array, weights: Weights) -> list[Array]:
+        factors = problem.layer_factors(xs)
+
+        def block(p: LayerFactors, q: LayerFactors) -> Array:
+            g = _pairs(p.delta * weights[..., None], q.delta, p is q)
+            return g.T @ _pairs(p.x[:, None], q.x[:, None], p is q)
+
+        return [block(factors[p], factors[q]) for p, q in couples]
+
+    widest = max(max(layer.flat.shape) for layer in layers)
+    size = chunk_size(
+        len(xs), 4 * widest**2 + problem.n_seeds * problem.circuit.n_rows, 256
+    )
+    grid: list[list[Any]] = [[None] * len(layers) for _ in layers]
+    for (p, q), block in zip(
+        couples, sum_chunks(blocks, size, xs, weights), strict=True
+    ):
+        (m, n), (m2, n2) = layers[p].flat.shape, layers[q].flat.shape
+        if p == q:
+            block = block[_pair_places(m).ravel()][:, _pair_places(n).ravel()]
+        block = block.reshape(m, m2, n, n2).swapaxes(1, 2).reshape(m * n, m2 * n2)
+        grid[q][p], grid[p][q] = block.T, block
+    places = np.argsort(np.concatenate([layer.flat.ravel() for layer in layers]))
+    matrix = jnp.block(grid)
+    return matrix if (np.diff(places) == 1).all() else matrix[places][:, places]
+
+
+def gauss_newton_diagonal(
+    net: Network, xs: Any, weights: Any = None
+) -> Float[Array, " w"]:
+    """The diagonal of `gauss_newton`."""
+    return _diagonal(net, _examples(net, xs), _array(weights))
+
+
+@jax.jit
+@exact_products
+def _diagonal(net: Network, xs: Array, weights: Any) -> Array:
+    problem, weights = Problem(net), _weights(net, xs, weights)
+    layers = problem.factoring.layers
+
+    def general(xs: Array, weights: Weights) -> Array:
+        return jnp.einsum("bo,bow->w", weights, problem.jacobian(xs) ** 2)
+
+    def layered(xs: Array, weights: Weights) -> list[Array]:
+        factors = problem.layer_factors(xs)
+        return [(weights[..., None] * delta**2).sum(1).T @ x**2 for delta, x in factors]
+
+    if layers is None:
+        return sum_chunks(general, _jacobian_chunk(problem, len(xs)), xs, weights)
+    return _in_flat_order(
+        layers, sum_chunks(layered, _factor_chunk(problem, len(xs)), xs, weights)
+    )
+
+
+def gauss_newton_product(
+    net: Network, xs: Any, v: Any, weights: Any = None
+) -> Float[Array, " w"]:
+    """`gauss_newton(net, xs, weights) @ v`, from one sweep in each direction."""
+    return _product(net, _examples(net, xs), _array(v), _array(weights))
+
+
+@jax.jit
+def _product(net: Network, xs: Array, v: Array, weights: Any) -> Array:
+    v, w = net.with_flat_params(v).flat_params(), net.flat_params()
+    y, linear = jax.linearize(lambda w: net.with_flat_params(w)(xs), w)
+    weighted = (linear(v) * _weights(net, xs, weights)).astype(y.dtype)
+    return jax.linear_transpose(linear, w)(weighted)[0]
+
+
+def ntk(
+    net: Network, xs: Any, other_xs: Any = None, weights: Any = None
+) -> Float[Array, "examples outputs other_examples outputs"]:
+    """The empirical neural tangent kernel J(xs) J(other_xs)'; by default of `xs` twice.
+
+    `weights`, one for each parameter, gives J diag(weights) J' and takes longer.
+    """
+    other_xs = None if other_xs is None else _examples(net, other_xs)
+    return _ntk(net, _examples(net, xs), other_xs, _array(weights))
+
+
+@jax.jit
+@exact_products
+def _ntk(net: Network, xs: Array, other_xs: Array | None, weights: Any) -> Array:
+    problem, others = Problem(net), xs if other_xs is None else other_xs
+    shape = len(xs), net.out_size, len(others), net.out_size
+    alternative = "Pass fewer examples, or with few parameters use `gffn.gauss_newton`."
+    check_fits(f"A kernel of shape {shape}", math.prod(shape), net.dtype, alternative)
+    if weights is not None and weights.shape != (problem.width,):
+        raise ValueError(
+            f"`weights` must have shape {(problem.width,)}, but has {weights.shape}."
+        )
+
+    if problem.factoring.layers is not None and weights is None:
+        left = problem.layer_factors(xs)
+        right = left if other_xs is None else problem.layer_factors(others)
+        return sum(
+            jnp.tensordot(p.delta, q.delta, (2, 2)) * (p.x @ q.x.T)[:, None, :, None]
+            for p, q in zip(left, right, strict=True)
+        )  # pyright: ignore
+
+    def rows(own: Array) -> Array:
+        left = problem.jacobian(own)
+        scaled = left if weights is None else left * weights.astype(left.dtype)
+        if other_xs is None and len(own) == len(xs):
+            return jnp.tensordot(scaled, left, (2, 2))
+
+        def columns(others: Array) -> Array:
+            return jnp.tensordot(problem.jacobian(others), scaled, (2, 2))
+
+        return map_chunks(
+            columns, _jacobian_chunk(problem, len(others), 256), others
+        ).transpose(2, 3, 0, 1)
+
+    return map_chunks(rows, _jacobian_chunk(problem, len(xs), 256), xs)
+
+
+def _squared_error(y: Array, target: Array) -> Array:
+    return jnp.sum((y - target.reshape(y.shape)) ** 2)
+
+
+def gradient_norms(
+    net: Network,
+    xs: Any,
+    ys: Any = None,
+    loss: Callable[[Array, Array], Array] = _squared_error,
+) -> Float[Array, " examples"]:
+    """For each example, the Euclidean norm of its gradient in the parameters.
+
+    The gradient is that of `loss(net(x), y)`, by default the sum of squared errors.
+    Without `ys`, the result is the Frobenius norm of the example's Jacobian.
+    """
+    xs = _examples(net, xs)
+    ys = _array(as_targets(net.structure.blueprint, ys) if is_named(ys) else ys)
+    if ys is not None and ys.shape[:1] != xs.shape[:1]:
+        raise ValueError(f"Got {len(xs):,} examples, but `ys` has shape {ys.shape}.")
+    return _norms(net, xs, ys, loss)
+
+
+@eqx.filter_jit
+@exact_products
+def _norms(net: Network, xs: Array, ys: Array | None, loss: Callable) -> Array:
+    problem = Problem(net, output_dim=None if ys is None else 1)
+
+    def squares(xs: Array, ys: Array | None) -> Array:
+        seed = (
+            None if ys is None else lambda y: jax.vmap(jax.grad(loss))(y, ys)[:, None]
+        )
+        if problem.factoring.layers is None:
+            return (problem.jacobian(xs, seed) ** 2).sum((1, 2))
+        factors = problem.layer_factors(xs, seed)
+        return sum((delta**2).sum((1, 2)) * (x**2).sum(1) for delta, x in factors)  # pyright: ignore
+
+    chunk = _jacobian_chunk if problem.factoring.layers is None else _factor_chunk
+    return jnp.sqrt(map_chunks(squares, chunk(problem, len(xs)), xs, ys))
