@@ -1,0 +1,80 @@
+"""Reads from a network what its picture shows in colour: kinds, weights and values."""
+
+from collections import Counter
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.core
+import numpy as np
+
+from ..compiler import Blueprint, Kind
+from ..graph import Graph, Indices
+from ..network import Network, NodeValues
+from ..neurons import Transfer
+from ._colours import KIND_COLOURS, Quantity
+
+
+def kinds_of(blueprint: Blueprint) -> tuple[list[str], Indices]:
+    """At most one title for each colour, and each vertex's place among them."""
+    titles, uses = [*map(_title, blueprint.kinds)], Counter[str]()
+    for title, count in zip(titles, np.bincount(blueprint.kind_of), strict=True):
+        uses[title] += int(count)
+    shown, room = [*uses], len(KIND_COLOURS) - 1
+    if len(shown) > room:
+        shown = [title for title, _ in uses.most_common(room - 1)] + ["other kinds"]
+    place = np.array([shown.index(t) + 1 if t in shown else room for t in titles])
+    inputs = np.zeros(blueprint.graph.n_inputs, int)
+    return ["input", *shown], np.append(inputs, place[blueprint.kind_of])
+
+
+def _title(kind: Kind | Blueprint) -> str:
+    if isinstance(kind, Blueprint):
+        return kind.name
+    transfer = kind.transfer.build()
+    if isinstance(transfer, Transfer):
+        name = transfer.name.removeprefix("radial ")
+    else:
+        name = getattr(transfer, "__name__", type(transfer).__name__)
+    neuron = kind.body.skeleton.build()
+    reduction = getattr(neuron, "reduction", "sum")
+    details = [reduction] * (reduction != "sum") + [name] * hasattr(neuron, "transfer")
+    return f"{kind.name} ({', '.join(details)})" if details else kind.name
+
+
+def _check_concrete(tree: Any, what: str) -> None:
+    if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree)):
+        raise TypeError(
+            f"The {what} have no numbers while JAX traces. Draw outside `jit`, `grad` "
+            "and `vmap`."
+        )
+
+
+def edge_weights(net: Network) -> Quantity:
+    _check_concrete(net, "weights")
+    sizes, sources = net.structure.blueprint.sizes, net.graph.sources
+    is_scalar = sizes[sources.values] * sizes[sources.owners] == 1
+    return Quantity("weight", net.edges()["weight"].to_numpy(float), is_scalar)
+
+
+def node_values(graph: Graph, values: Mapping[Any, Any]) -> Quantity:
+    """Each named vertex's one number, or the root mean square of its several."""
+    if not hasattr(values, "items"):
+        raise TypeError(
+            "`values` must map names to numbers, as `net.node_outputs(x)` does, but got "
+            f"{type(values).__name__}."
+        )
+    _check_concrete(values, "values")
+    if isinstance(values, NodeValues):
+        values = jax.device_get(values)  # or each slice would be compiled
+    numbers, has_sign = (
+        np.full(len(graph.names), np.nan),
+        np.ones(len(graph.names), bool),
+    )
+    for name, value in values.items():
+        vertex, own = graph.index(name), np.asarray(value, float).ravel()
+        if len(own) == 1:
+            numbers[vertex] = own[0]
+        elif len(own):
+            numbers[vertex], has_sign[vertex] = np.sqrt(own @ own / len(own)), False
+    return Quantity("value", numbers, has_sign)
