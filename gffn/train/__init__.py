@@ -1,6 +1,8 @@
 """Optax loops and Levenberg-Marquardt."""
 
 from ._fit import fit as fit
+from ._levenberg_marquardt import LevenbergMarquardt as LevenbergMarquardt
 from ._result import FitResult as FitResult
 from ._result import History as History
 from ._result import Stop as Stop
+from ._uncertainty import uncertainty as uncertainty

@@ -19,7 +19,7 @@ from ._mesh import divisible, on_host
 class Examples(eqx.Module):
     xs: Shaped[Array | np.ndarray, "examples ..."]
     ys: Shaped[Array | np.ndarray, "examples ..."]
-    weights: Float[Array | np.ndarray, "examples #outputs"]
+    weights: Float[Array | np.ndarray, "examples width"]
     """Their mean over the real examples is 1."""
     count: int = eqx.field(static=True)
     """The number of real examples. Any further rows repeat one, with weight 0."""

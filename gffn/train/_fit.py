@@ -16,8 +16,9 @@ from jaxtyping import PRNGKeyArray
 from ..network import Network
 from ._batches import Batches
 from ._examples import Examples
+from ._levenberg_marquardt import LevenbergMarquardt, LevenbergMarquardtTrainer
 from ._loop import Snapshot, run
-from ._losses import Loss, as_loss
+from ._losses import Loss, as_loss, squared_error
 from ._mesh import automatic, place, using
 from ._objective import Objective, examples_of, partition
 from ._optax import OptaxTrainer, Recipe
@@ -76,6 +77,13 @@ def fit(
     optimizer = optax.adam(1e-2) if optimizer is None else optimizer
     _check(net, optimizer, epochs, batch_size, patience, validation)
     loss, own_mesh = as_loss(loss), automatic(mesh)
+    if isinstance(optimizer, LevenbergMarquardt) and (
+        loss is not squared_error or batch_size is not None
+    ):
+        raise ValueError(
+            "Levenberg-Marquardt minimises the squared error over all examples, which it "
+            "reads in chunks. Leave out `loss` and `batch_size`, or use Optax."
+        )
     read = partial(examples_of, net, loss=loss, class_weights=class_weights)
     examples = read(xs, ys, weights)
     try:
@@ -92,11 +100,14 @@ def fit(
         objective, recipe = Objective(rest, loss, own_mesh), Recipe.of(optimizer)
         # Each device draws its share of a mini-batch from its own copy of the data.
         examples = spread(examples) if batches.is_whole else place(examples, own_mesh)
-        shares = batches.shares.astype(examples.weights.dtype)
-        steps = shares, np.int32(len(shares)), _dropout_key(net, key)
-        trainer = OptaxTrainer(
-            objective, recipe, examples, batches.size, *place(steps, own_mesh)
-        )
+        if isinstance(optimizer, LevenbergMarquardt):
+            trainer = LevenbergMarquardtTrainer(objective, optimizer, examples)
+        else:
+            shares = batches.shares.astype(examples.weights.dtype)
+            steps = shares, np.int32(len(shares)), _dropout_key(net, key)
+            trainer = OptaxTrainer(
+                objective, recipe, examples, batches.size, *place(steps, own_mesh)
+            )
         end, history, stop = run(
             trainer,
             Snapshot(params, _state(recipe, params, state)),
@@ -107,9 +118,13 @@ def fit(
             progress=progress,
         )
     if stop is Stop.NOT_FINITE:
+        is_optax = isinstance(trainer, OptaxTrainer)
+        cure = (
+            "a lower learning rate, clipped gradients" if is_optax else "another start"
+        )
         warnings.warn(
             f"{stop} `fit` stopped after {len(history):,} epochs, and returns the last "
-            "good network. Try a lower learning rate, clipped gradients or scaled data.",
+            f"good network. Try {cure} or scaled data.",
             RuntimeWarning,
             stacklevel=2,
         )

@@ -2,12 +2,14 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from typing import Any, TypeVar
 
 import equinox as eqx
 import jax
 import jax.random as jr
 import numpy as np
+from jax.core import Tracer
 from jax.experimental import multihost_utils
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
@@ -54,11 +56,13 @@ def place(tree: Tree, mesh: Mesh | None, *, split: bool = False) -> Tree:
         return eqx.combine(jax.device_put(arrays), others)
 
     def one(array: Any) -> jax.Array:
+        sharding = _sharding(mesh, split)
+        if isinstance(array, Tracer) or getattr(array, "sharding", None) == sharding:
+            return jax.device_put(array, sharding)
         if jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key):
             return jr.wrap_key_data(one(jr.key_data(array)), impl=jr.key_impl(array))
         array = on_host(array)
         array = array.astype(jax.dtypes.canonicalize_dtype(array.dtype), copy=False)
-        sharding = _sharding(mesh, split)
         return jax.make_array_from_callback(array.shape, sharding, array.__getitem__)
 
     return eqx.combine(jax.tree.map(one, arrays), others)
@@ -71,12 +75,15 @@ def constrain(tree: Tree, mesh: Mesh | None, *, split: bool = False) -> Tree:
     return jax.lax.with_sharding_constraint(tree, _sharding(mesh, split))
 
 
-def summed(function: Callable, mesh: Mesh | None) -> Callable:
-    """Runs `function(shared, examples)` on each device's examples, and adds up once."""
+def on_each_device(function: Callable, mesh: Mesh | None) -> Callable:
+    """Runs `function(shared, examples, axes)` on each device's own examples.
+
+    It must add up over the mesh's `axes` itself, so that all get the same result.
+    """
     if mesh is None:
-        return function
+        return partial(function, axes=())
     return jax.shard_map(
-        lambda *arguments: jax.lax.psum(function(*arguments), mesh.axis_names),
+        partial(function, axes=mesh.axis_names),
         mesh=mesh,
         in_specs=(PartitionSpec(), PartitionSpec(mesh.axis_names)),
         out_specs=PartitionSpec(),

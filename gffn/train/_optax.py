@@ -33,7 +33,8 @@ class Recipe:
 
     @classmethod
     def of(cls, optimizer: Any) -> Self:
-        return cls(optimizer, _ingredients((optimizer.init, optimizer.update), 32))
+        is_optax = isinstance(optimizer, tuple)
+        return cls(optimizer, _ingredients(optimizer, 32) if is_optax else optimizer)
 
 
 def _ingredients(value: Any, depth: int) -> Hashable:

@@ -22,6 +22,7 @@ class Stop(enum.IntEnum):
     NOT_FINITE = 3
     CONVERGED = 4
     STALLED = 5
+    TARGET = 6
 
     def __str__(self) -> str:
         return _REASONS[self]
@@ -37,6 +38,7 @@ _REASONS = {
     Stop.NOT_FINITE: "The loss or its derivative became NaN or infinite.",
     Stop.CONVERGED: "The loss is at a minimum, to within the tolerance.",
     Stop.STALLED: "No step, however short, lowers the loss.",
+    Stop.TARGET: "The loss has reached its target.",
 }
 
 

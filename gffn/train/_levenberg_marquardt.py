@@ -1,0 +1,247 @@
+"""The Levenberg-Marquardt optimiser: its settings, its state and its step."""
+
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Literal, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.sharding import Mesh
+from jaxtyping import Array, Int
+
+from ..derivatives._problem import exact_products
+from ..network import Network
+from ..neurons import evolve
+from ._examples import Examples, working_dtype
+from ._least_squares import ExampleSpace, LeastSquares, ParameterSpace, Scalar, Vector
+from ._loop import AbstractTrainer, Snapshot
+from ._mesh import on_each_device, place
+from ._objective import Objective, examples_of, partition
+from ._result import Stop
+from ._search import search
+
+
+class LevenbergMarquardtState(NamedTuple):
+    loss: Scalar
+    """The weighted mean squared error after the last step, without the decay term."""
+    stop: Int[Array, ""]
+    """A `Stop`, which is `Stop.RUNNING` while further steps are of use."""
+    steps: Int[Array, ""]
+    damping: Scalar
+    weight_decay: Scalar
+    """That of the last step; under Bayesian regularisation, the estimate."""
+    effective_parameters: Scalar
+    """How many parameters the data determine; NaN without Bayesian regularisation."""
+    curvature: Network
+    """Each parameter's largest so far, as a network so that `carry_state` follows it."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class LevenbergMarquardt:
+    """Minimises `mean(weights * (net(xs) - ys)**2) + weight_decay * sum(w**2)`.
+
+    Pass it to `fit`, where an epoch is one step on all the data, or call `init` and
+    `step`. Dropout stays off.
+
+    **Arguments:**
+
+    - `weight_decay`: the penalty's factor; with `bayesian`, its first value.
+    - `bayesian`: re-estimates the weight decay before each step, by MacKay's evidence.
+    - `target_loss`: stops once the mean squared error is this low.
+    - `tolerance`: stops once no step promises this fraction of the objective. At 0 it
+      goes on until the fall is lost in rounding.
+    - `damping`: the first damping, relative to the largest scaled curvature.
+    - `scaling`: how the damping is shared among the parameters. `"none"` is equally;
+      `"curvature"` by the largest curvature so far, as in MINPACK; `"balanced"` by its
+      root, over the parameter's magnitude where that is above 1. `"auto"` is `"none"`
+      with fewer residuals than parameters, and otherwise `"balanced"`.
+    - `space`: solves a system with a row for each of the `"parameters"`, or for each
+      output of the `"examples"`. `"auto"` takes the smaller.
+
+    >>> import gffn
+    >>> xs = jnp.linspace(-1, 1, 20)
+    >>> net, optimizer = gffn.mlp([1, 4, 1], key=jax.random.key(0)), LevenbergMarquardt()
+    >>> state = optimizer.init(net)
+    >>> for _ in range(30):
+    ...     net, state = optimizer.step(net, state, xs, xs**2)
+    >>> bool(state.loss < 1e-6)
+    True
+    """
+
+    weight_decay: float = 0.0
+    bayesian: bool = False
+    target_loss: float = 0.0
+    tolerance: float = 0.0
+    damping: float = 1e-3
+    scaling: Literal["auto", "balanced", "curvature", "none"] = "auto"
+    space: Literal["auto", "parameters", "examples"] = "auto"
+
+    def __post_init__(self) -> None:
+        for name in ("weight_decay", "target_loss", "tolerance", "damping"):
+            value = float(getattr(self, name))
+            if not 0 <= value < float("inf"):
+                raise ValueError(
+                    f"`{name}` must be finite and at least 0, not {value}."
+                )
+            object.__setattr__(self, name, value)  # an array would not be hashable
+        choices = {
+            "scaling": ("auto", "balanced", "curvature", "none"),
+            "space": ("auto", "parameters", "examples"),
+        }
+        for name, own in choices.items():
+            if (value := getattr(self, name)) not in own:
+                raise ValueError(f"`{name}` must be one of {own}, but got {value!r}.")
+
+    def init(self, net: Network) -> LevenbergMarquardtState:
+        """The state before the first step."""
+        if not isinstance(net, Network):
+            raise TypeError(
+                f"Levenberg-Marquardt trains a `Network`, but got a {type(net).__name__}. "
+                "Make the module a node of one, with `gffn.AutodiffNeuron`."
+            )
+        dtype = working_dtype(net)
+        number, zero = partial(jnp.asarray, dtype=dtype), jnp.zeros((), jnp.int32)
+        return LevenbergMarquardtState(
+            loss=number(jnp.inf),
+            stop=zero,
+            steps=zero,
+            damping=number(self.damping),
+            weight_decay=number(self.weight_decay),
+            effective_parameters=number(jnp.nan),
+            curvature=jax.tree.map(jnp.zeros_like, partition(net)[0]),
+        )
+
+    def step(
+        self,
+        net: Network,
+        state: LevenbergMarquardtState,
+        xs: Any,
+        ys: Any,
+        weights: Any = None,
+        *,
+        mesh: Mesh | None = None,
+    ) -> tuple[Network, LevenbergMarquardtState]:
+        """Takes one step, which never raises the objective on these examples.
+
+        It is pure, and runs under `jit`, `vmap` and `lax.while_loop`. The arguments
+        are as for `fit`.
+        """
+        examples = examples_of(net, xs, ys, weights).padded(mesh)
+        net, state = place((net, state), mesh)
+        return _step(self, mesh, net, state, place(examples, mesh, split=True))
+
+
+@partial(jax.jit, static_argnums=(0, 1))
+@exact_products
+def _step(
+    optimizer: LevenbergMarquardt,
+    mesh: Mesh | None,
+    net: Network,
+    state: LevenbergMarquardtState,
+    examples: Examples,
+) -> tuple[Network, LevenbergMarquardtState]:
+    step = on_each_device(partial(_local_step, optimizer), mesh)
+    return step((net, state), examples)
+
+
+def _local_step(
+    optimizer: LevenbergMarquardt,
+    shared: tuple[Network, LevenbergMarquardtState],
+    examples: Examples,
+    axes: tuple[str, ...],
+) -> tuple[Network, LevenbergMarquardtState]:
+    net, state = shared
+    is_wide = examples.count * net.out_size < len(net.structure.flat_positions)
+    # Any scaling but "none" would cost the kernel its fast form.
+    automatic = "none" if is_wide else "balanced"
+    scaling = automatic if optimizer.scaling == "auto" else optimizer.scaling
+    if optimizer.space == "examples" or (optimizer.space == "auto" and is_wide):
+        if axes:  # the examples are few, and the kernel pairs each with all
+            examples = lax.all_gather(examples, axes, tiled=True)
+        problem = LeastSquares(net, examples, ())
+        space = ExampleSpace(problem, scaling == "none")
+    else:
+        problem = LeastSquares(net, examples, axes)
+        space = ParameterSpace(problem)
+
+    decay = jnp.full_like(state.weight_decay, optimizer.weight_decay)
+    effective, is_settled = state.effective_parameters, True
+    if optimizer.bayesian:
+        decay, effective = _evidence_update(problem, space.gram, state.weight_decay)
+        precision = max(optimizer.tolerance, jnp.finfo(decay.dtype).eps ** (1 / 3))
+        is_settled = abs(decay - state.weight_decay) <= precision * decay
+
+    diagonal = space.diagonal + decay
+    before = evolve(net, params=state.curvature.params).flat_params()
+    largest = jnp.fmax(before, jnp.where(jnp.isfinite(diagonal), diagonal, 0))
+    scale = _scale(scaling, largest, problem.w)
+    damping = state.damping * jnp.where(state.steps == 0, (diagonal / scale).max(), 1)
+    w, error, damping, stop = search(
+        problem, space, decay, scale, damping, optimizer.tolerance
+    )
+    has_failed = stop == Stop.NOT_FINITE
+    stop = jnp.where(is_settled | has_failed, stop, Stop.RUNNING)
+    if optimizer.target_loss:
+        stop = jnp.where(error <= optimizer.target_loss, Stop.TARGET, stop)
+    return net.with_flat_params(w), LevenbergMarquardtState(
+        loss=error,
+        stop=stop.astype(jnp.int32),
+        steps=state.steps + ~has_failed,
+        damping=jnp.where(has_failed, state.damping, damping),
+        weight_decay=jnp.where(has_failed, state.weight_decay, decay),
+        effective_parameters=effective,
+        curvature=partition(net.with_flat_params(largest))[0],
+    )
+
+
+def _scale(scaling: str, curvature: Vector, w: Vector) -> Vector:
+    """Damping by curvature ignores units, but lets a saturated unit's weights run away.
+
+    Damping by 1 / w^2 stops that, but lets a peak far from 0 jump by its whole distance.
+    Their geometric mean has neither fault.
+    """
+    if scaling == "none":
+        return jnp.ones_like(w)
+    curvature = jnp.where(curvature > 0, curvature, 1)
+    if scaling == "curvature":
+        return curvature
+    return jnp.sqrt(curvature) / jnp.maximum(abs(w), 1)
+
+
+def _evidence_update(
+    problem: LeastSquares, gram: Array, decay: Scalar
+) -> tuple[Scalar, Scalar]:
+    """MacKay's estimate of the weight decay, and gamma.
+
+    The data determine gamma = sum(e / (e + decay)) parameters, over the eigenvalues e
+    of J'J, or of JJ'. The evidence peaks where the prior's variance is w'w / gamma and
+    the noise's is r'r / (N - gamma); the decay is the second over the first.
+    """
+    spectrum, limits = jnp.maximum(jnp.linalg.eigvalsh(gram), 0), jnp.finfo(gram.dtype)
+    largest = jnp.maximum(spectrum.max(), limits.eps)
+    decay = jnp.where(decay > 0, decay, 1e-6 * largest)
+    gamma = (spectrum / (spectrum + decay)).sum()
+    noise = problem.here.error / jnp.maximum(problem.n_residuals - gamma, 1)
+    estimate = noise * gamma / jnp.maximum(problem.w @ problem.w, limits.tiny)
+    # An untrained network's error looks like noise. Believed at once, it would shrink
+    # every weight to 0, which is a fixed point too.
+    highest = jnp.minimum(2 * decay, largest / limits.eps)
+    return jnp.clip(estimate, limits.eps * largest, highest), gamma
+
+
+class LevenbergMarquardtTrainer(AbstractTrainer):
+    objective: Objective
+    optimizer: LevenbergMarquardt = eqx.field(static=True)
+    examples: Examples
+
+    def epoch(
+        self, start: Snapshot, number: Int[Array, ""], order: Array
+    ) -> tuple[Snapshot, Scalar, Int[Array, ""]]:
+        net, mesh = eqx.combine(start.params, self.objective.rest), self.objective.mesh
+        net, state = _step(self.optimizer, mesh, net, start.state, self.examples)
+        return Snapshot(partition(net)[0], state), state.loss, state.stop
+
+    def probe(self) -> None:
+        return None
