@@ -1,10 +1,10 @@
-"""Text from a file, and a write that happens wholly or not at all."""
+"""Text and JSON from a file, and a write that happens wholly or not at all."""
 
 import json
 import os
 import shutil
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -44,6 +44,16 @@ def parse_json(text: str | bytes) -> Any:
         return json.loads(text)
     except (ValueError, RecursionError) as error:
         raise ValueError(f"It is not valid JSON: {error}.") from None
+
+
+def entry(record: object, key: str, kind: Any, where: str = "the top level") -> Any:
+    """`record[key]` of parsed JSON, which must be of the given type."""
+    if not isinstance(record, Mapping) or key not in record:
+        raise ValueError(f"There is no {key!r} in {where}.")
+    value = record[key]
+    if not isinstance(value, kind) or (isinstance(value, bool) and kind is not bool):
+        raise ValueError(f"The {key!r} of {where} has the wrong type: {value!r:.60}.")
+    return value
 
 
 @contextmanager

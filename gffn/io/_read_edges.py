@@ -120,7 +120,10 @@ def _as_edges(
     titles = [*map(as_title, cells[0])]
     if len(titles) < 2 or not set(layout.ends or ()) <= set(titles):
         raise ValueError(f"A quote on line {lines[0]} is not closed on that line.")
-    ends = [titles.index(end) for end in layout.ends] if layout.ends else [0, 1]
+    if layout.ends:
+        ends = [titles.index(end) for end in layout.ends]
+    else:  # a header leaves an index without a title
+        ends = [1, 2] if header and not titles[0] and len(titles) > 2 else [0, 1]
     if header is None:
         _check_first_row(cells, lines, ends, layout)
     if layout.ends or header:
@@ -136,6 +139,8 @@ def _as_edges(
         names = [f"column {place + 1}" for place in range(len(titles))]
         if [*map(are_numbers, cells.T[2:4])] in ([True], [True, False]):
             names[2] = "weight"
+        elif header is None:
+            _check_for_index(cells)
     if not len(cells):
         raise ValueError("It has a header but no edges.")
     _check_names(cells[:, ends], lines)
@@ -182,11 +187,21 @@ def _check_first_row(
             f"target as `header=(..., ...)`; if it is neither, pass `skip={lines[0]}`."
         )
     for back, above in enumerate(reversed(layout.above), 1):
-        if _are_nodes([cell for cell in above[:2] if cell], cells, ends):
+        if any(cell and cell in cells[:, ends] for cell in above[:2]):
             raise ValueError(
                 f"Line {lines[0] - back} names a node, but stands above the table. If "
                 f"it is a title, pass `skip={lines[0] - 1}`; if the file has no header, "
                 "pass `header=False`."
+            )
+
+
+def _check_for_index(cells: np.ndarray) -> None:
+    if cells.shape[1] > 2 and are_numbers(cells[:, 0]):
+        first, second, third = map(set, cells.T[:3])
+        if second.isdisjoint(first) and not second.isdisjoint(third):
+            raise ValueError(
+                "Its first column seems to number the rows. Add a header with `source` "
+                "and `target`, or pass `header=False` if that column holds the sources."
             )
 
 

@@ -16,9 +16,9 @@ def is_number(cell: str) -> bool:
 
 
 def are_numbers(cells: np.ndarray) -> bool:
-    """Whether some cells are numbers, and all the others say that one is missing."""
-    given = [cell for cell in set(cells.tolist()) if cell.lower() not in _MISSING]
-    return bool(given) and all(map(_NUMBER.fullmatch, given))
+    """Whether most of the first cells that hold anything hold numbers."""
+    given = [cell for cell in cells[:1000] if cell.lower() not in _MISSING]
+    return 2 * sum(map(is_number, given)) > len(given)
 
 
 def _grouped(mark: str) -> re.Pattern[str]:

@@ -1,0 +1,110 @@
+"""A network as a NetworkX graph, with attributes so plain that GraphML can hold them."""
+
+import json
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from ..compiler import Blueprint, Family, Kind
+from ..network import Network
+from ..neurons import TRANSFERS, Perceptron, Transfer
+from ._encode import Encoder
+
+if TYPE_CHECKING:
+    import networkx as nx
+
+Attributes = dict[str, Any]
+
+_RESERVED = {
+    *("kind", "size", "shape", "transfer", "reduction", "neuron", "parameters"),
+    *("output", "dropout", "integer_name", "ties", "shelves", "position"),
+}
+
+
+def scalar_family(blueprint: Blueprint, vertex: int) -> Family | None:
+    """The node's family, if each of its parameters is one number on it or on an edge."""
+    kind = blueprint.kind_at(vertex)
+    if not (isinstance(kind, Kind) and isinstance(kind.body, Family)):
+        return None
+    is_scalar = kind.size == 1 and not kind.transfer.slots
+    reads_scalars = blueprint.fan_in[vertex] == blueprint.graph.sources.lengths[vertex]
+    clashes = _RESERVED.intersection(kind.body.edge_fields + kind.body.unit_fields)
+    return kind.body if is_scalar and reads_scalars and not clashes else None
+
+
+def to_networkx(net: Network) -> "nx.DiGraph":
+    """The network as a `DiGraph`, which `from_networkx` turns back into it.
+
+    Each node has a `kind` and a `size`. A scalar neuron's parameters, such as `bias` and
+    `weight`, are attributes of the node and its edges. docs/files.md lists the rest.
+    """
+    try:
+        import networkx as nx
+    except ImportError:
+        raise ImportError(
+            "`to_networkx` needs NetworkX: `pip install 'gffn[networkx]'`."
+        ) from None
+    structure, graph = net.structure, net.graph
+    blueprint, values = structure.blueprint, np.asarray(net.expanded().values, float)
+    encoder = Encoder(lambda array: [array.dtype.name, array.tolist()])
+    kinds = [
+        _kind_attributes(encoder, blueprint, own[0]) for _, own in blueprint.by_kind()
+    ]
+    owners, shelves = structure.owners(), structure.shelves()
+    is_tied = np.bincount(owners)[owners] > 1
+
+    nodes: list[Attributes] = [
+        {"kind": "input", "size": int(size)} | ({"shape": str([*s])} if s[1:] else {})
+        for size, s in zip(blueprint.sizes, blueprint.input_shapes, strict=False)
+    ]
+    edges = []
+    for vertex, name in enumerate(graph.nodes, graph.n_inputs):
+        own = slice(*blueprint.param_starts[vertex : vertex + 2])
+        node = dict(kinds[blueprint.kind_of[vertex - graph.n_inputs]])
+        sources = graph.predecessors(name)
+        links: list[Attributes] = [{"position": i} for i in range(len(sources))]
+        if family := scalar_family(blueprint, vertex):
+            holders = holders_of(family, node, links)
+            for (holder, field), value in zip(
+                holders, values[own].tolist(), strict=True
+            ):
+                holder[field] = value
+        elif len(values[own]):
+            node["parameters"] = json.dumps(values[own].tolist())
+        if is_tied[own].any():
+            node["ties"] = json.dumps(owners[own].tolist())
+        if shelves[own].any():
+            node["shelves"] = json.dumps(shelves[own].tolist())
+        nodes.append(node)
+        edges += [(s, name, link) for s, link in zip(sources, links, strict=True)]
+    for name, node, rate in zip(graph.names, nodes, blueprint.dropout, strict=True):
+        node |= {"dropout": float(rate)} if rate else {}
+        node |= {"integer_name": True} if isinstance(name, int) else {}
+    for place, vertex in enumerate(graph.output_indices.tolist()):
+        nodes[vertex]["output"] = place
+
+    result = nx.DiGraph(dtype=net.dtype.name)
+    result.add_nodes_from(zip(graph.names, nodes, strict=True))
+    result.add_edges_from(edges)
+    return result
+
+
+def holders_of(
+    family: Family, node: Attributes, links: list[Attributes]
+) -> list[tuple[Attributes, str]]:
+    """For each of a scalar node's parameters, in order, where it is an attribute."""
+    on_edges = [(link, field) for field in family.edge_fields for link in links]
+    return on_edges + [(node, field) for field in family.unit_fields]
+
+
+def _kind_attributes(encoder: Encoder, blueprint: Blueprint, vertex: int) -> Attributes:
+    kind = blueprint.kind_at(vertex)
+    attributes: Attributes = {"kind": kind.name, "size": kind.size}
+    if isinstance(kind, Kind) and isinstance(kind.body, Family):
+        transfer = kind.transfer.build()
+        name = transfer.name if isinstance(transfer, Transfer) else ""
+        attributes["reduction"] = kind.body.neuron.reduction
+        attributes |= {"transfer": name} if name else {}
+        if type(kind.body.neuron) is Perceptron and TRANSFERS.get(name) == transfer:
+            return attributes
+    return attributes | {"neuron": json.dumps(encoder.kind(blueprint, vertex))}

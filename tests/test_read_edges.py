@@ -1,0 +1,207 @@
+import csv
+import io
+import itertools
+import subprocess
+import sys
+import traceback
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import gffn
+
+EDGES = [
+    ["NA", "hidden one", 0.5],
+    ["001", "hidden one", -1.25],
+    ["MARCH1", "Müller, J", 1234.5],
+    ["hidden one", "y", 2.0],
+    ["Müller, J", "y", 0.125],
+    ["1e5", "y", 3e-20],
+]
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(content, *args, **options):
+        path = tmp_path / "edges.csv"
+        path.write_bytes(content if isinstance(content, bytes) else content.encode())
+        edges = gffn.read_edges(path, *args, **options)
+        return edges.filter(["source", "target", "weight"]).to_numpy().tolist()
+
+    return read
+
+
+def saved(header, separator, newline, *, comma=False, pad="", above=(), gap=None):
+    rows = [
+        [f"{pad}{source}{pad}", f"{target}{pad}", repr(w).replace(".", ",."[not comma])]
+        for source, target, w in EDGES
+    ]
+    if gap is not None:
+        rows = [*rows[:2], gap, *rows[2:], gap]
+    text = io.StringIO()
+    writer = csv.writer(text, delimiter=separator, lineterminator=newline)
+    writer.writerows([*above, *([header] if header else []), *rows])
+    return text.getvalue()
+
+
+@pytest.mark.parametrize("separator", ",;\t|")
+@pytest.mark.parametrize(
+    "header", [["source", "target", "weight"], [" FROM", "To ", "Weight"], None]
+)
+def test_every_way_of_saving_gives_the_same_edges(read, header, separator):
+    titles = [(), [["Edges from genes to terms"], []], [["# made by a tool", "", ""]]]
+    for newline, comma, pad, above, (gap, mark) in itertools.product(
+        ["\n", "\r\n", "\r"],
+        [False, True],
+        ["", "  "],
+        titles,
+        [(None, ""), ([], "\ufeff"), (["", "", ""], "")],
+    ):
+        text = saved(
+            header, separator, newline, comma=comma, pad=pad, above=above, gap=gap
+        )
+        assert read(mark + text) == EDGES, text
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "parent,child\nb,a\nc,b\n",
+        "child,parent\na,b\nb,c\n",
+        "target,kind,source\nb,x,a\nc,x,b\n",
+        ",source,target\n0,a,b\n1,b,c\n",
+        "source,target,\na,b,\nb,c,",
+        '"source", "target"\n"a", "b"\n"b", "c"\n',
+        "sep=;\nsource;target\na;b\nb;c\n",
+        "My edges, second try\nsource,target\na,b\nb,c\n",
+        "source,target\na,b\nsource,target\nb,c\n",
+        "# source target\na b\n  b   c\n",
+        "# Directed graph\n# FromNodeId\tToNodeId\na\tb\nb\tc\n",
+        "a b\nb c\n",
+    ],
+)
+def test_layouts(read, text):
+    assert read(text) == [["a", "b"], ["b", "c"]]
+
+
+def test_reverse_turns_edges_unless_the_header_names_the_parent(read):
+    assert read("b\ta\tgene\nd\tc\tgene\n", reverse=True) == [["a", "b"], ["c", "d"]]
+    assert read("source,target\nb,a\n", reverse=True) == [["a", "b"]]
+    assert read("parent,child\nb,a\n", reverse=True) == [["a", "b"]]
+
+
+def test_other_columns_stay_as_text(tmp_path):
+    (tmp_path / "c.csv").write_text(
+        "Source,Target,Type,Weight\n A ,A,007,3\nA,A,gap,\n"
+    )
+    edges = gffn.read_edges(tmp_path / "c.csv")
+    assert [*edges.columns] == ["source", "target", "weight", "Type"]
+    assert edges["Type"].tolist() == ["007", "gap"]
+    np.testing.assert_array_equal(edges["weight"], [3, np.nan])
+
+
+def test_weights_start_the_network(tmp_path, key):
+    (tmp_path / "w.csv").write_text("from;to;weight\na;y;0,5\nb;y;-2\n")
+    net = gffn.from_edges(gffn.read_edges(tmp_path / "w.csv"), key=key)
+    assert net.neuron("y").weight.tolist() == [[0.5, -2.0]]
+
+
+@pytest.mark.parametrize(
+    ("text", "named", "options", "first"),
+    [
+        ("regulator,gene\na,b\nb,c\n", "header=", {"header": True}, ["a", "b"]),
+        ("v,u\nb,a\nc,b\n", "header=", {"header": ("U", "V")}, ["a", "b"]),
+        (",u,v\n0,a,b\n1,b,c\n", "header=", {"header": True}, ["a", "b"]),
+        ("p,q\na,b\nb,c\n", "header=", {"header": False}, ["p", "q"]),
+        ("0,1\na,b\nb,c\n", "header=", {"header": True}, ["a", "b"]),
+        ("input,output\nx,output\n", "header=", {"header": True}, ["x", "output"]),
+        ("from,to\nto,a\n", "header=", {"header": False}, ["from", "to"]),
+        ("from,to\nto,a\n", "header=", {"header": True}, ["to", "a"]),
+        ("a,b\nfrom,to\nb,c\n", "header=False", {"header": False}, ["a", "b"]),
+        ("Edges, v2\na,b\nb,c\n", "skip=1", {"skip": 1}, ["a", "b"]),
+        ("a\na,b\nb,c\n", "skip=1", {"skip": 1}, ["a", "b"]),
+        ("a;b,c\nb;d,c\n", "separator", {"separator": ","}, ["a;b", "c"]),
+        ("a:b\nb:c\n", "separator", {"separator": ":"}, ["a", "b"]),
+        ("from;to;weight\na;b;1,234\n", "decimal", {"decimal": ","}, ["a", "b", 1.234]),
+        ("from;to;weight\na;b;1,234\n", "decimal", {"decimal": "."}, ["a", "b", 1234]),
+        ("a;b;1.234\nb;c;7\n", "decimal", {"decimal": ","}, ["a", "b", 1234]),
+        ("a;b;1.234,5\n", "decimal", {"decimal": ","}, ["a", "b", 1234.5]),
+        (
+            "from,to\né,b\n".encode("cp1252"),
+            "encoding",
+            {"encoding": "cp1252"},
+            ["é", "b"],
+        ),
+        (
+            "from,to\na,b\n".encode("utf-16"),
+            "encoding",
+            {"encoding": "utf-16"},
+            ["a", "b"],
+        ),
+    ],
+)
+def test_ambiguity_names_the_option_that_settles_it(read, text, named, options, first):
+    with pytest.raises(ValueError, match=named):
+        read(text)
+    assert read(text, **options)[0] == first
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("\n \n", "empty"),
+        ("source,target\n", "no edges"),
+        ("a\nb\nc\n", "two columns"),
+        ("Title\n\nsource,target\na,b\n\nc\n", "Line 6 needs a source and a target"),
+        ("source,target,weight\na,b,0,5\n", "Line 2 has more cells"),
+        ("Title\nfrom,to\n" + "a,b\n" * 300 + "a,b,c,d,e\n", "more cells.*line 303"),
+        ("a,b\n" * 300 + "a,b,c\nd\n", "Line 302"),
+        ("source,target,weight\na,b,1\nb,c,heavy\n", "'heavy' on line 3"),
+        ("a,b,1\nb,c,#DIV/0!\nc,d,2\n", "'#DIV/0!' on line 2"),
+        ("source,target,weight\na,b,inf\n", "not a finite number"),
+        ("source,target,source\na,b,c\n", "'source' twice"),
+        ('source,target\n"a,b\nb,c\n', "quote"),
+        ('source,target\n"a,b\n"b,c\n', "quote on line 2"),
+        ("0,a,b\n1,b,c\n", "number the rows"),
+        (b"PK\x03\x04\x00\x00", "not text"),
+    ],
+    ids=lambda value: repr(value)[:30],
+)
+def test_a_damaged_file_is_refused_with_the_cause(read, text, cause):
+    with pytest.raises(ValueError, match=f"Cannot read .*edges.csv.*{cause}"):
+        read(text)
+
+
+@settings(max_examples=400)
+@given(
+    st.lists(
+        st.sampled_from([*'ab1,,;\t "\n\n#.', "from", "to", "weight"]), max_size=16
+    )
+)
+def test_any_text_gives_edges_or_a_refusal(tmp_path_factory, pieces):
+    path = tmp_path_factory.getbasetemp() / "any.csv"
+    path.write_text("".join(pieces))
+    try:
+        edges = gffn.read_edges(path)
+    except ValueError as error:
+        frames = traceback.extract_tb(error.__context__.__traceback__)
+        assert "gffn/io" in frames[-1].filename.replace("\\", "/")
+    else:
+        assert all(edges["source"]) and all(edges["target"]) and len(edges)
+
+
+def test_real_ontologies_match_a_plain_split(data):
+    for path in [data / "drugcell/drugcell_ont.txt", *data.glob("reactome/*.txt")]:
+        expected = [line.split("\t")[1::-1] for line in path.read_text().splitlines()]
+        edges = gffn.read_edges(path, reverse=True)
+        assert edges[["source", "target"]].to_numpy().tolist() == expected
+        assert "weight" not in edges
+
+
+def test_importing_gffn_imports_no_optional_library():
+    code = (
+        "import gffn, sys; print({'pandas', 'networkx', 'matplotlib'} & {*sys.modules})"
+    )
+    assert subprocess.check_output([sys.executable, "-c", code]).strip() == b"set()"
