@@ -3,9 +3,9 @@
 import difflib
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from functools import cached_property
-from itertools import islice
+from itertools import islice, repeat
 
 import numpy as np
 
@@ -25,13 +25,26 @@ class UnknownNameError(KeyError, ValueError):
 
 def as_name(value: object) -> Name:
     if isinstance(value, str):
-        return str(value)
+        return str.__str__(value)  # a subclass, such as an enum, may spell it otherwise
     if isinstance(value, int | np.integer) and not isinstance(value, bool):
         return int(value)
     raise TypeError(
         f"A node's name must be a string or an integer, but got {value!r} "
         f"({type(value).__name__})."
     )
+
+
+def several(names: Name | Iterable[Name]) -> list[Name]:
+    """One name, or a collection of them, as a list."""
+    if isinstance(names, str | bytes) or not isinstance(names, Iterable):
+        return [as_name(names)]
+    return [*map(as_name, names)]
+
+
+def check_ordered(what: str, items: object) -> None:
+    """The order of a set of strings changes from one run of Python to the next."""
+    if isinstance(items, set | frozenset):
+        raise TypeError(f"The order of {what} matters, so pass a list and not a set.")
 
 
 def listing(names: Sequence[object], most: int = 10, separator: str = ", ") -> str:
@@ -63,6 +76,7 @@ class Graph:
         """By default the outputs are the nodes without successors."""
         if len(names) == n_inputs:
             raise ValueError("A network needs at least one node.")
+        check_ordered("the outputs", outputs)
         # The last vertex stands in, so that a cycle is reported as what it is.
         graph = Graph(names, n_inputs, sources, np.array([len(names) - 1]))
         ends = n_inputs + np.flatnonzero(graph.targets.lengths[n_inputs:] == 0)
@@ -81,7 +95,7 @@ class Graph:
                 f"These names stand for more than one input or node: "
                 f"{listing(repeated)}."
             )
-        self._check_edges_are_distinct()
+        self._check_edges()
         if (self.depth < 0).any():
             cycle = self.named(np.array(find_cycle(self.sources, self.depth < 0)))
             raise ValueError(
@@ -102,16 +116,42 @@ class Graph:
             repeated = [name for name, n in Counter(self.outputs).items() if n > 1]
             raise ValueError(f"These outputs are listed twice: {listing(repeated)}.")
 
-    def _check_edges_are_distinct(self) -> None:
-        codes = np.sort(self.sources.values * len(self.names) + self.sources.owners)
+    def _check_edges(self) -> None:
+        sources, targets = self.sources.values, self.sources.owners
+        if len(loops := np.unique(sources[sources == targets])):
+            name = self.names[loops[0]]
+            raise ValueError(
+                f"The edge {name!r} -> {name!r} is a self-loop, the shortest cycle "
+                f"({len(loops):,} in all). No neuron may depend on its own output; "
+                "remove the edge, or use `gffn.unroll`."
+            )
+        codes = np.sort(self._code(sources, targets))
         repeated = codes[1:][codes[1:] == codes[:-1]]
         if len(repeated):
-            source, target = self.named(np.array(divmod(repeated[0], len(self.names))))
+            target, source = self.named(np.array(divmod(repeated[0], len(self.names))))
             raise ValueError(
                 f"The edge {source!r} -> {target!r} is given more than once "
                 f"({len(repeated):,} repeats in all). A node reads each predecessor "
                 "once; `gffn.merge_repeated` merges the repeats in an edge list."
             )
+
+    def _code(self, sources: Indices, targets: Indices) -> Indices:
+        return targets * len(self.names) + sources
+
+    @cached_property
+    def _sorted_edges(self) -> tuple[Indices, Indices]:
+        """The edges' codes in order, then one beyond them all; and their places."""
+        codes = self._code(self.sources.values, self.sources.owners)
+        codes = np.append(codes, len(self.names) ** 2)
+        order = np.argsort(codes, kind="stable")
+        return codes[order], order
+
+    def find_edges(self, sources: Indices, targets: Indices) -> Indices:
+        """The places of edges in `self.sources.values`, and -1 for those it lacks."""
+        (codes, places), wanted = self._sorted_edges, self._code(sources, targets)
+        found = np.searchsorted(codes, wanted)
+        exists = (codes[found] == wanted) & (sources >= 0) & (targets >= 0)
+        return np.where(exists, places[found], -1)
 
     @cached_property
     def fingerprint(self) -> bytes:
@@ -145,7 +185,12 @@ class Graph:
         return depths(self.targets)
 
     def __contains__(self, name: object) -> bool:
-        return name in self._index
+        # As keys, 1.0 and True would pass for the name 1.
+        is_name = isinstance(name, str | int | np.integer) and type(name) is not bool
+        return is_name and name in self._index
+
+    def __getstate__(self) -> dict[str, object]:
+        return {field.name: getattr(self, field.name) for field in fields(self)}
 
     def __repr__(self) -> str:
         return (
@@ -155,7 +200,7 @@ class Graph:
 
     def index(self, name: Name) -> int:
         """The number of a named input or node."""
-        if name in self._index:
+        if name in self:
             return self._index[name]
         spelt = {str(known): known for known in islice(self.names, 20_000)}
         close = difflib.get_close_matches(str(name), spelt, 1)
@@ -164,8 +209,11 @@ class Graph:
 
     def indices(self, names: Name | Iterable[Name]) -> Indices:
         """The numbers of one name or of several."""
-        several = [names] if isinstance(names, str | int | np.integer) else names
-        return np.fromiter(map(self.index, several), np.int64)
+        return np.fromiter(map(self.index, several(names)), np.int64)
+
+    def find(self, names: Iterable[Name]) -> Indices:
+        """The numbers of the names, and -1 for those it lacks."""
+        return np.fromiter(map(self._index.get, names, repeat(-1)), np.int64)
 
     def named(self, indices: Indices) -> tuple[Name, ...]:
         return tuple(map(self.names.__getitem__, indices.tolist()))

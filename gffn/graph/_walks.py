@@ -31,6 +31,17 @@ def reachable(neighbours: Ragged, seeds: Indices) -> Bool[np.ndarray, " nodes"]:
     return seen
 
 
+def components(count: int, first: Indices, second: Indices) -> Indices:
+    """For each of `count` items, the least one that a chain of the pairs joins it to."""
+    root = np.arange(count)
+    while (apart := root[first] != root[second]).any():
+        first, second = root[first[apart]], root[second[apart]]
+        np.minimum.at(root, np.maximum(first, second), np.minimum(first, second))
+        while (root[root] != root).any():
+            root = root[root]
+    return root
+
+
 def find_cycle(predecessors: Ragged, stuck: Bool[np.ndarray, " nodes"]) -> list[int]:
     """One cycle, in the direction of its edges, among the nodes that have no depth."""
     # Each such node has a predecessor of its sort, so a walk back must meet itself.

@@ -2,6 +2,7 @@
 
 from ._builders import from_edges as from_edges
 from ._builders import mlp as mlp
+from ._check import check_neuron as check_neuron
 from ._data import as_inputs as as_inputs
 from ._data import as_targets as as_targets
 from ._data import is_named as is_named
@@ -10,11 +11,11 @@ from ._declare import Draft as Draft
 from ._declare import declare as declare
 from ._edge_lists import EdgeList as EdgeList
 from ._edge_lists import as_edge_list as as_edge_list
+from ._evaluate import point_of as point_of
 from ._from_data import init_from_data as init_from_data
 from ._model import free as free
 from ._model import share as share
 from ._network import Network as Network
-from ._network import point_of as point_of
 from ._optimiser_state import carry_state as carry_state
 from ._parameters import weight_entries as weight_entries
 from ._structure import FROZEN as FROZEN

@@ -13,7 +13,19 @@ import numpy as np
 from jax.core import Tracer
 from jax.typing import DTypeLike
 
-from ..graph import Indices
+from ..graph import Indices, offsets
+
+
+def as_dtype(dtype: DTypeLike | None) -> np.dtype:
+    wanted = np.dtype(jax.dtypes.canonicalize_dtype(float) if dtype is None else dtype)
+    if not jnp.issubdtype(wanted, jnp.floating):
+        raise TypeError(f"`dtype` must be a floating-point type, but got {wanted}.")
+    if jax.dtypes.canonicalize_dtype(wanted) != wanted:
+        raise ValueError(
+            f"{wanted} needs JAX's 64-bit mode. Start the program with "
+            '`jax.config.update("jax_enable_x64", True)`.'
+        )
+    return wanted
 
 
 def is_traced(*arrays: object) -> bool:
@@ -26,8 +38,17 @@ def host(array: Any) -> Any:
 
 def join(arrays: Sequence[Any], dtype: DTypeLike) -> Any:
     """The arrays flattened and concatenated."""
-    flat = [host(array).ravel().astype(dtype) for array in arrays]
+    flat = [host(array).ravel().astype(dtype, copy=False) for array in arrays]
     return (jnp if is_traced(*flat) else np).concatenate([np.zeros(0, dtype), *flat])
+
+
+def take(array: Any, places: Indices) -> Any:
+    if not is_traced(array):
+        return np.asarray(array)[places]
+    # Without these promises XLA folds a check of every index while it compiles.
+    return array.at[places.astype(np.int32, copy=False)].get(
+        mode="promise_in_bounds", wrap_negative_indices=False
+    )
 
 
 def put(array: Any, places: Indices, values: Any) -> Any:
@@ -38,10 +59,20 @@ def put(array: Any, places: Indices, values: Any) -> Any:
     return array
 
 
-def segment_sum(values: Any, owners: Indices, count: int) -> Any:
+def repeat(values: Any, lengths: Indices) -> Any:
     if is_traced(values):
-        return jax.ops.segment_sum(values, owners, count)
-    return np.bincount(owners, values, count).astype(values.dtype)
+        return take(values, np.repeat(np.arange(len(lengths)), lengths))
+    return np.repeat(values, lengths)
+
+
+def segment_sums(values: Any, lengths: Indices) -> Any:
+    """The sums of consecutive pieces."""
+    if is_traced(values):
+        owners = np.repeat(np.arange(len(lengths)), lengths)
+        return jax.ops.segment_sum(values, owners, len(lengths), True)
+    sums, filled = np.zeros(len(lengths), values.dtype), lengths > 0
+    sums[filled] = np.add.reduceat(values, offsets(lengths)[:-1][filled])
+    return sums
 
 
 def on_device(array: Any) -> jax.Array:

@@ -1,6 +1,6 @@
 """Networks from an edge list, and from the widths of their layers."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import pairwise
 from typing import Any
 
@@ -10,12 +10,14 @@ import numpy as np
 from jax.typing import DTypeLike
 from jaxtyping import PRNGKeyArray
 
-from ..graph import Graph, Name, Ragged, as_name, listing
+from ..graph import Graph, Name, Ragged, check_ordered, listing, several
 from ..neurons import Perceptron, TransferLike
-from ._declare import Declaration, Neuron, as_shape, declare
+from ._declare import Declaration, Neuron, declare
 from ._edge_lists import as_edge_list
 from ._edits import give_weights
-from ._network import Network, as_neuron
+from ._network import Network
+from ._parameters import node_vertices
+from ._parse import as_neuron, as_shape
 
 _HIDDEN, _OUTPUT = Perceptron(1, "tanh"), Perceptron(1, "identity")
 
@@ -40,7 +42,8 @@ def from_edges(
     - `edges`: a list, an E x 2 array, a DataFrame or a NetworkX graph. A `weight`
       column or attribute, or a third item in each pair, gives initial weights.
     - `inputs`: names, or names with sizes. By default, the names that no edge leads
-      to, each of size 1. Another name that no edge leads to becomes a constant.
+      to, each of size 1. Such a name that `inputs` leaves out is an error, unless a
+      dict gives it a neuron, which makes it a constant.
     - `outputs`: by default, the nodes from which no edge leaves.
     - `neuron`: the neuron for hidden nodes, a function `key -> neuron`, or a dict with
       one of these for each name. A dict may name outputs too, and a hidden node that
@@ -51,6 +54,8 @@ def from_edges(
     >>> net.inputs, net.nodes, net.outputs
     (('a', 'b'), ('h', 'y'), ('y',))
     """
+    check_ordered("the edges", edges)
+    check_ordered("the inputs", inputs)
     given = as_edge_list(edges)
     if not len(given.source):
         raise ValueError("The edge list is empty.")
@@ -58,14 +63,14 @@ def from_edges(
     if inputs is None:
         unfed = np.flatnonzero(np.bincount(given.target, minlength=len(number)) == 0)
         inputs = [given.names[vertex] for vertex in unfed.tolist()]
-    listed = [*map(as_name, [inputs] if isinstance(inputs, str | int) else inputs)]
+    listed = several(inputs)
     sizes = inputs if isinstance(inputs, Mapping) else {}
     shapes = tuple(as_shape(n, sizes[n]) if n in sizes else (1,) for n in listed)
     place = np.array([number.get(name, -1) for name in listed], int)
     if listed and (place < 0).all():
         raise ValueError(f"None of the inputs {listing(listed)} is in the edge list.")
 
-    nodes = np.setdiff1d(np.arange(len(number)), place)
+    nodes = np.flatnonzero(~np.isin(np.arange(len(number)), place))
     moved = np.empty(len(number), int)
     moved[place[place >= 0]] = np.flatnonzero(place >= 0)
     moved[nodes] = len(listed) + np.arange(len(nodes))
@@ -75,9 +80,8 @@ def from_edges(
         names, len(listed), Ragged.grouped(target, source, len(names)), outputs
     )
 
-    draft = declare(
-        Declaration(graph, shapes, *_assign(graph, neuron, output_neuron, key))
-    )
+    neurons, neuron_of = _assign(graph, neuron, output_neuron, key)
+    draft = declare(Declaration(graph, shapes, neurons, neuron_of))
     if given.weight is not None:
         order = np.argsort(target, kind="stable")
         give_weights(draft, np.arange(len(order)), given.weight[order])
@@ -96,13 +100,21 @@ def _assign(
     choice[graph.output_indices] = 1
     places: dict[int, int] = {}
     for by_name in (given for given in (hidden, output) if isinstance(given, Mapping)):
-        for name, neuron in by_name.items():
+        vertices = node_vertices(graph, [*by_name]).tolist()
+        for vertex, neuron in zip(vertices, by_name.values(), strict=True):
             if id(neuron) not in places:
                 places[id(neuron)] = len(choices)
                 choices.append(neuron)
-            choice[graph.index(name)] = places[id(neuron)]
+            choice[vertex] = places[id(neuron)]
 
     choice = choice[graph.n_inputs :]
+    unfed = (graph.sources.lengths[graph.n_inputs :] == 0) & (choice < 2)
+    if missing := graph.named(graph.n_inputs + np.flatnonzero(unfed)):
+        raise ValueError(
+            f"No edge leads to {listing(missing)}, but `inputs` leaves them out. Add "
+            "them to it, drop their edges with `gffn.keep_between`, or make them "
+            "constants by naming them in a dict of neurons."
+        )
     users = Ragged.grouped(choice, np.arange(len(choice)), len(choices))
     neurons, neuron_of = [], np.empty_like(choice)
     for index, neuron in enumerate(choices):
@@ -113,10 +125,22 @@ def _assign(
             if key is None:
                 raise TypeError("A function that makes neurons needs a `key`.")
             # The network's own draws split `key` itself; these must differ from them.
-            made = [*map(neuron, jr.split(jr.fold_in(key, 2**30 + index), len(nodes)))]
+            keys = jr.split(jr.fold_in(key, 2**30 + index), len(nodes))
+            made = _made(neuron, keys)
         neuron_of[nodes] = len(neurons) + np.arange(len(made))
         neurons += [as_neuron(name, one) for one in made]
     return neurons, neuron_of
+
+
+def _made(factory: Callable, keys: PRNGKeyArray) -> list[Any]:
+    try:
+        return [*map(factory, keys)]
+    except TypeError as error:
+        error.add_note(
+            "`from_edges` calls a function with a key, to make a neuron. To use the "
+            "function itself as one, wrap it in `gffn.AutodiffNeuron`."
+        )
+        raise
 
 
 def mlp(

@@ -1,5 +1,6 @@
 """From a graph and its neurons to a structure and its columns."""
 
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -12,11 +13,11 @@ from jax.typing import DTypeLike
 from jaxtyping import PRNGKeyArray
 
 from ..compiler import Blueprint, Classified, Kind, check_shape, classify
-from ..graph import Graph, Indices, Name, Ragged
+from ..graph import Graph, Indices, Name, Ragged, check_limit, components
 from ..neurons import AbstractEdgewiseNeuron, AbstractNeuron, Shape, Transfer
-from ._arrays import join
+from ._arrays import as_dtype, join, take
 from ._draw import draw_columns
-from ._structure import Expanded, Structure
+from ._structure import FROZEN, Expanded, Structure
 
 Neuron = AbstractNeuron | Expanded | Kind | Blueprint
 """A `Kind` or `Blueprint` stands for a node whose parameters come from elsewhere."""
@@ -47,75 +48,76 @@ class Draft:
         self.values.append(values)
 
     def _structure(self) -> Structure:
+        """What any part of `sharing` ties or freezes is tied or frozen."""
         if not self.sharing:
             return Structure(self.blueprint)
-        count = self.blueprint.n_params()
-        label, shelf = np.arange(count), np.zeros(count, int)
+        shelf, leaders = np.zeros(self.blueprint.n_params(), int), []
         for positions, labels, shelves in self.sharing:
-            label[positions], shelf[positions] = count + labels, shelves
-            count += labels.max(initial=0) + 1
+            _, first, group = np.unique(labels, return_index=True, return_inverse=True)
+            leaders.append(positions[first[group]])
+            shelf[positions] = np.where(shelf[positions] == FROZEN, FROZEN, shelves)
+        followers = np.concatenate([positions for positions, _, _ in self.sharing])
+        label = components(len(shelf), np.concatenate(leaders), followers)
         return Structure.of(self.blueprint, label, shelf)
+
+    def _given(self, structure: Structure, dtype: np.dtype) -> tuple[list, list]:
+        """The columns, and which of their entries have been given."""
+        if not self.positions:
+            sizes = [column.size for column in structure.circuit.columns]
+            return [np.zeros(n, dtype) for n in sizes], [
+                np.zeros(n, bool) for n in sizes
+            ]
+        owners = structure.owners()
+        positions = owners[np.concatenate(self.positions)]
+        source = np.zeros(len(owners), int)
+        np.maximum.at(source, positions, 1 + np.arange(len(positions)))
+        values = join([np.zeros(1), *self.values], dtype)
+        sources = structure.to_columns(source[owners])
+        return [take(values, own) for own in sources], [own > 0 for own in sources]
 
     def complete(
         self, dtype: DTypeLike | None, key: PRNGKeyArray | None
     ) -> tuple[Structure, list[Any]]:
+        """The structure and its columns, with what was not given drawn from `key`."""
         structure, dtype = self._structure(), as_dtype(dtype)
-        count, circuit = self.blueprint.n_params(), structure.circuit
-        if self.positions:
-            positions = structure.owners()[np.concatenate(self.positions)]
-            source = np.full(count, -1)
-            np.maximum.at(source, positions, np.arange(len(positions)))
-            source = source[structure.owners()]
-            given = structure.to_columns(
-                join([*self.values, np.zeros(1)], dtype)[source]
-            )
-            known = structure.to_columns(source >= 0)
-        else:
-            given = [np.zeros(column.size, dtype) for column in circuit.columns]
-            known = [np.zeros(column.size, bool) for column in circuit.columns]
+        given, known = self._given(structure, dtype)
         if all(mask.all() for mask in known):
             return structure, given
-        if key is None:
+        if key is None or not hasattr(key, "dtype"):
             first = np.argmin(structure.to_full(known, bool))
             vertex = np.searchsorted(self.blueprint.param_starts, first, "right") - 1
             raise TypeError(
                 f"Node {self.blueprint.graph.names[vertex]!r} has parameters to "
                 "initialise, so pass a `key`, such as `key=jax.random.key(0)`."
             )
-        return structure, draw_columns(circuit, given, known, dtype, key)
-
-
-def as_dtype(dtype: DTypeLike | None) -> np.dtype:
-    wanted = np.dtype(jax.dtypes.canonicalize_dtype(float) if dtype is None else dtype)
-    if not jnp.issubdtype(wanted, jnp.floating):
-        raise TypeError(f"`dtype` must be a floating-point type, but got {wanted}.")
-    if jax.dtypes.canonicalize_dtype(wanted) != wanted:
-        raise ValueError(
-            f"{wanted} needs JAX's 64-bit mode. Start the program with "
-            '`jax.config.update("jax_enable_x64", True)`.'
-        )
-    return wanted
-
-
-def as_shape(name: Name, size: object) -> Shape:
-    shape = tuple(size) if isinstance(size, tuple | list) else (size,)
-    integers = all(
-        isinstance(n, int | np.integer) and not isinstance(n, bool) for n in shape
-    )
-    if not integers or min(shape, default=1) < 1:  # pyright: ignore
-        raise ValueError(
-            f"Input {name!r} needs a positive size or a shape, but got {size!r}."
-        )
-    return tuple(map(int, shape)) or (1,)  # pyright: ignore
+        return structure, draw_columns(structure.circuit, given, known, dtype, key)
 
 
 @contextmanager
-def _blaming(graph: Graph, vertex: int) -> Iterator[None]:
+def blaming(name: Name) -> Iterator[None]:
+    """Names the node in any error that its neuron raises."""
     try:
         yield
     except (ValueError, TypeError) as error:
         kind = TypeError if isinstance(error, TypeError) else ValueError
-        raise kind(f"Node {graph.names[vertex]!r} cannot be built. {error}") from error
+        raise kind(f"Node {name!r} cannot be built. {error}") from error
+    except Exception as error:
+        error.add_note(f"This was raised by the neuron of node {name!r}.")
+        raise
+
+
+def classified(neuron: AbstractNeuron, input_shapes: tuple[Shape, ...]) -> Classified:
+    check_limit("connections between units", sum(map(math.prod, input_shapes)))
+    item = classify(neuron, input_shapes)
+    if any(map(jnp.iscomplexobj, [*item.body.values(), *item.transfer])):
+        raise TypeError("Its parameters must be real, but some are complex.")
+    try:
+        hash(item.kind)
+    except TypeError as error:
+        raise TypeError(
+            f"All that is not an array in a neuron must be hashable: {error}."
+        ) from error
+    return item
 
 
 def _kind_of(resolved: Classified | Expanded | Kind | Blueprint) -> Kind | Blueprint:
@@ -128,13 +130,15 @@ def _resolve(declaration: Declaration) -> tuple[list, Indices]:
     """Classifies the neurons. Python loops over nodes only where shapes must flow."""
     graph, input_shapes, neurons, neuron_of, _ = declaration
     used, first = np.unique(neuron_of, return_index=True)
-    resolved, place = [], np.full(len(neurons), -1)
+    resolved, pending, place = [], {}, np.full(len(neurons), -1)
     for number, node in zip(used.tolist(), first.tolist(), strict=True):
         neuron = neurons[number]
         if isinstance(neuron, AbstractEdgewiseNeuron):
-            with _blaming(graph, graph.n_inputs + node):
-                neuron = classify(neuron, ())
-        if not isinstance(neuron, AbstractNeuron):
+            with blaming(graph.nodes[node]):
+                neuron = classified(neuron, ())
+        if isinstance(neuron, AbstractNeuron):
+            pending[number] = neuron
+        else:
             place[number] = len(resolved)
             resolved.append(neuron)
     resolved_of = place[neuron_of]
@@ -147,11 +151,12 @@ def _resolve(declaration: Declaration) -> tuple[list, Indices]:
     waiting, seen = graph.n_inputs + np.flatnonzero(resolved_of < 0), {}
     for vertex in waiting[np.argsort(graph.depth[waiting], kind="stable")].tolist():
         node = vertex - graph.n_inputs
-        use = neuron_of[node], tuple(map(shape_at, graph.sources[vertex].tolist()))
+        shapes = tuple(map(shape_at, graph.sources[vertex].tolist()))
+        use = neuron_of[node], shapes
         if use not in seen:
             seen[use] = len(resolved)
-            with _blaming(graph, vertex):
-                resolved.append(classify(neurons[use[0]], use[1]))  # pyright: ignore
+            with blaming(graph.nodes[node]):
+                resolved.append(classified(pending[neuron_of[node]], shapes))
         resolved_of[node] = seen[use]
     return resolved, resolved_of
 
@@ -160,6 +165,7 @@ def declare(declaration: Declaration) -> Draft:
     graph = declaration.graph
     if not graph.nodes:
         raise ValueError("A network needs at least one node.")
+    check_limit("units", sum(map(math.prod, declaration.input_shapes)))
     resolved, resolved_of = _resolve(declaration)
     numbers: dict[Kind | Blueprint, int] = {}
     kind_of = np.zeros(len(resolved), np.int64)
@@ -175,41 +181,60 @@ def declare(declaration: Declaration) -> Draft:
 
     users = Ragged.grouped(resolved_of, graph.n_inputs + np.arange(len(resolved_of)), 0)
     for number, item in enumerate(resolved):
-        if isinstance(item, Classified) and (item.body or item.transfer):
+        is_empty = isinstance(item, Classified) and not (item.body or item.transfer)
+        if isinstance(item, Classified | Expanded) and not is_empty:
             for vertex in users[number].tolist():
-                with _blaming(graph, vertex):
-                    _carry(draft, item, vertex)
-        elif isinstance(item, Expanded):
-            for vertex in users[number].tolist():
-                _nest(draft, item, vertex)
+                _carry(draft, item, vertex)
     for kind, vertices in draft.blueprint.by_kind():
-        with _blaming(graph, vertices[0]):
-            if isinstance(kind, Kind):
+        if isinstance(kind, Kind):
+            with blaming(graph.names[vertices[0]]):
                 _check_transfer(kind)
-        if isinstance(kind, Blueprint):
-            for vertex in vertices[draft.blueprint.fan_in[vertices] != kind.input_size]:
-                raise ValueError(
-                    f"Node {graph.names[vertex]!r} is a network with {kind.input_size} "
-                    f"inputs, but its predecessors give {draft.blueprint.fan_in[vertex]}."
-                )
+        else:
+            _check_fan_in(draft.blueprint, kind, vertices)
     return draft
 
 
-def _carry(draft: Draft, item: Classified, vertex: int) -> None:
-    own = np.arange(*draft.blueprint.param_starts[vertex : vertex + 2])
-    body, transfer = item.kind.split(own, int(draft.blueprint.fan_in[vertex]))
-    for name, array in item.body.items():
-        check_shape(name, array, body[name].shape)
-        draft.give(body[name], array)
+def refill(blueprint: Blueprint, vertex: int, neuron: Neuron) -> Draft | None:
+    """A draft of just this node's values, if the neuron changes nothing but those."""
+    draft, item = Draft(blueprint), neuron
+    if isinstance(item, AbstractNeuron):
+        sources = blueprint.graph.sources[vertex].tolist()
+        with blaming(blueprint.graph.names[vertex]):
+            item = classified(item, tuple(map(blueprint.shape_at, sources)))
+    if isinstance(item, Kind | Blueprint) or _kind_of(item) != blueprint.kind_at(
+        vertex
+    ):
+        return None
+    _carry(draft, item, vertex)
+    is_whole = sum(map(len, draft.positions)) == blueprint.node_params[vertex]
+    return draft if is_whole and not draft.sharing else None
+
+
+def _carry(draft: Draft, item: Classified | Expanded, vertex: int) -> None:
+    """Gives a node what its declaration carries."""
+    blueprint = draft.blueprint
+    own = np.arange(*blueprint.param_starts[vertex : vertex + 2])
+    if isinstance(item, Expanded):
+        draft.give(own, item.values)
+        if not (inner := item.structure).is_plain:
+            draft.sharing.append((own, inner.owners(), inner.shelves()))
+        return
+    body, transfer = item.kind.split(own, int(blueprint.fan_in[vertex]))
+    with blaming(blueprint.graph.names[vertex]):
+        for name, array in item.body.items():
+            check_shape(name, array, body[name].shape)
+            draft.give(body[name], array)
     for positions, array in zip(transfer, item.transfer, strict=True):
         draft.give(positions, array)
 
 
-def _nest(draft: Draft, inner: Expanded, vertex: int) -> None:
-    own = np.arange(*draft.blueprint.param_starts[vertex : vertex + 2])
-    draft.give(own, inner.values)
-    if not inner.structure.is_plain:
-        draft.sharing.append((own, inner.structure.owners(), inner.structure.shelves()))
+def _check_fan_in(blueprint: Blueprint, inner: Blueprint, vertices: Indices) -> None:
+    if len(misfits := vertices[blueprint.fan_in[vertices] != inner.input_size]):
+        raise ValueError(
+            f"Node {blueprint.graph.names[misfits[0]]!r} is a network with "
+            f"{inner.input_size} inputs, but its predecessors give "
+            f"{blueprint.fan_in[misfits[0]]}."
+        )
 
 
 def _check_transfer(kind: Kind) -> None:

@@ -13,10 +13,9 @@ from jaxtyping import Bool, PRNGKeyArray
 from ..compiler import Circuit, Family, General
 from ..graph import Indices, Ragged
 from ..neurons import AbstractEdgewiseNeuron, Draw, evolve
-from ._arrays import host, is_traced, join, put, segment_sum
+from ._arrays import host, is_traced, join, put, repeat, segment_sums
 
-# From this many levels on, neurons start so as to preserve a signal; see `Draw.deep`.
-_DEEP = 12
+Given = dict[str, tuple[Any, Bool[np.ndarray, " entries"]]]
 
 
 def draw_columns(
@@ -28,52 +27,63 @@ def draw_columns(
 ) -> list[Any]:
     """The given columns, with new values wherever they are not known."""
     working = jnp.promote_types(dtype, jnp.float32)
-    count = sum(c.size for c in circuit.columns if c.scope in ("edge", "unit"))
-    # A rounded length lets networks of similar size share the compiled generator.
-    noise, keys = _randomness(
-        key, 1 << count.bit_length(), len(circuit.bodies), working
-    )
-    drawer, columns = _Drawer(circuit, host(noise), working), list(given)
+    drawer, columns = _Drawer(circuit, key, working), list(given)
     for number, body in enumerate(circuit.bodies):
         own = circuit.body_columns[number]
         if all(known[column].all() for column in own.values()):
             continue
+        atoms = circuit.by_body[number]
         if isinstance(body, Family):
-            drawn = drawer.family(number, body, given, known)
+            fields = {name: (given[c], known[c]) for name, c in own.items()}
+            drawn = drawer.family(body, atoms, fields)
         else:
             assert isinstance(body, General)
-            count = len(circuit.by_body[number])
-            drawn = _general(body, count, working, keys, jnp.asarray(number))
+            drawn = _general(body, len(atoms), working, key, np.asarray(1 + number))
         for name, values in drawn.items():
-            column, values = own[name], join([values], dtype)
-            kept = np.flatnonzero(known[column])
-            columns[column] = (
-                put(values, kept, given[column][kept]) if len(kept) else values
-            )
+            column = own[name]
+            columns[column] = _keeping(values, given[column], known[column], dtype)
     return columns
 
 
+def _keeping(drawn: Any, given: Any, known: np.ndarray, dtype: DTypeLike) -> Any:
+    drawn, kept = host(drawn).ravel().astype(dtype, copy=False), np.flatnonzero(known)
+    return put(drawn, kept, given[kept].astype(dtype)) if len(kept) else drawn
+
+
 @eqx.filter_jit
-def _randomness(key: PRNGKeyArray, count: int, n_keys: int, dtype: DTypeLike) -> tuple:
-    keys = jr.split(key, n_keys + 1)
-    return jr.normal(keys[-1], (count,), dtype), keys
+def _normal(key: PRNGKeyArray, count: int, dtype: DTypeLike) -> Any:
+    return jr.normal(jr.fold_in(key, 0), (count,), dtype)
 
 
 @eqx.filter_jit
 def _general(
-    body: General, count: int, dtype: DTypeLike, keys: Any, number: Any
+    body: General, count: int, dtype: DTypeLike, key: Any, stream: Any
 ) -> dict:
     neuron = body.skeleton.build()
     draw = jax.vmap(lambda key: neuron.init(body.fan_in, dtype, key))
-    return draw(jr.split(keys[number], count))
+    return draw(jr.split(jr.fold_in(key, stream), count))
+
+
+def _is_deep(circuit: Circuit) -> bool:
+    """Whether neurons must start so as to preserve a signal; see `Draw.deep`.
+
+    A level whose units have n inputs each adds about 1 / n to the variance of the
+    signal's logarithm, so a few narrow levels do the harm of many wide ones.
+    """
+    units = np.bincount(circuit.level, circuit.size)[1:]
+    edges = np.bincount(circuit.level, circuit.size * circuit.fan_in)[1:]
+    return bool(len(units) >= 12 or (units / np.maximum(edges, 1)).sum() > 1)
 
 
 class _Drawer:
     """Initialises whole families at once, as flat arrays over their edges and units."""
 
-    def __init__(self, circuit: Circuit, noise: Any, dtype: DTypeLike):
-        self.circuit, self.noise, self.dtype = circuit, noise, dtype
-        self.deep = bool(circuit.level.max() >= _DEEP)
+    def __init__(self, circuit: Circuit, key: PRNGKeyArray, dtype: DTypeLike):
+        self.circuit, self.dtype, self.deep = circuit, dtype, _is_deep(circuit)
+        count = sum(c.size for c in circuit.columns if c.scope in ("edge", "unit"))
+        # A rounded length lets networks of similar size share the compiled generator.
+        step = 1 << min(max(count.bit_length(), 12), max(count.bit_length() - 4, 20))
+        self.noise = host(_normal(key, -(-count // step) * step, dtype))
         rest = np.zeros(len(circuit.atoms.kinds) + 1, dtype)
         for number, kind in enumerate(circuit.atoms.kinds):
             if isinstance(kind.body, Family):
@@ -85,25 +95,27 @@ class _Drawer:
         taken, self.noise = self.noise[:count], self.noise[count:]
         return taken
 
-    def family(
-        self, number: int, family: Family, given: list[Any], known: list[np.ndarray]
-    ) -> dict[str, Any]:
-        circuit, atoms = self.circuit, self.circuit.by_body[number]
+    def _edge_noise(self, atoms: Indices) -> Any:
+        """A product of many random norms tends to zero, so each node's is made exact.
+
+        The first level keeps its spread, or units with one input would be all alike.
+        """
+        counts = self.circuit.size[atoms] * self.circuit.fan_in[atoms]
+        noise = self._take_noise(int(counts.sum()))
+        exact = ((self.circuit.level[atoms] > 0) & (counts > 0)).astype(self.dtype)
+        power = segment_sums(noise * noise, counts) / np.maximum(
+            counts, 1, dtype=exact.dtype
+        )
+        return noise / repeat((power * exact + (1 - exact)) ** 0.5, counts)
+
+    def family(self, family: Family, atoms: Indices, given: Given) -> dict[str, Any]:
+        circuit, parts = self.circuit, []
         groups = Ragged.grouped(circuit.transfer_of[atoms], atoms, 0)
-        parts = [
-            self._group(
-                _with_transfer(family, circuit.transfers[group].skeleton.build()),
-                family,
-                groups[group],
-                {
-                    name: (given[c], known[c])
-                    for name, c in circuit.body_columns[number].items()
-                },
-            )
-            for group in np.flatnonzero(groups.lengths)
-        ]
+        for group in np.flatnonzero(groups.lengths):
+            neuron = _with_transfer(family, circuit.transfers[group].skeleton.build())
+            parts.append(self._group(neuron, family, groups[group], given))
         return {
-            name: join([part[name] for part in parts], self.dtype) for name in parts[0]
+            name: join([part[name] for part in parts], self.dtype) for name in given
         }
 
     def _group(
@@ -111,14 +123,17 @@ class _Drawer:
         neuron: AbstractEdgewiseNeuron,
         family: Family,
         atoms: Indices,
-        given: dict[str, tuple[Any, np.ndarray]],
+        given: Given,
     ) -> dict[str, Any]:
+        """The fields of atoms with one transfer function, which are neighbours in them."""
         circuit, scopes = self.circuit, neuron.parameters()
         units = circuit.units_of(atoms)
-        reads = circuit.sources.take(units.atom)
-        unit, n_units, rest = reads.owners, len(reads), host(self.rest)[reads.values]
-        fan_in = np.maximum(reads.lengths, 1).astype(self.dtype)
-        is_first = circuit.level[units.atom] == 0
+        lengths = circuit.fan_in[units.atom]
+        fan_in = np.maximum(lengths, 1).astype(self.dtype)
+        edges = slice(units.edge_start[0], units.edge_start[0] + lengths.sum())
+        rest = np.zeros(lengths.sum(), self.dtype)
+        if is_shifted := self.rest.any():
+            rest = self.rest[circuit.sources.take(units.atom).values]
 
         def draw(name: str, noise: Any, fan_in: Any, rest: Any) -> Any:
             values = host(scopes[name].init(Draw(noise, fan_in, rest, self.deep)))
@@ -126,23 +141,27 @@ class _Drawer:
 
         drawn = {}
         for name in family.edge_fields:
-            # A product of many random norms tends to zero, so each is made exact. The
-            # first level keeps its spread, or units with one input would be all alike.
-            noise = self._take_noise(len(unit))
-            power = segment_sum(noise * noise, unit, n_units) / fan_in
-            noise = noise / ((power * ~is_first + is_first) ** 0.5)[unit]
-            values = draw(name, noise, fan_in[unit], rest)
+            values = draw(name, self._edge_noise(atoms), repeat(fan_in, lengths), rest)
             column, known = given[name]
-            kept = np.flatnonzero(known[units.edge_start[0] :][: len(unit)])
-            drawn[name] = put(
-                values, kept, column[units.edge_start[0] + kept].astype(values.dtype)
-            )
-        total = np.zeros(n_units, self.dtype)
-        if family.unit_fields and (family.linear_field is None or rest.any()):
-            total = segment_sum(host(evolve(neuron, **drawn).term(rest)), unit, n_units)
+            drawn[name] = _keeping(values, column[edges], known[edges], self.dtype)
+        total = np.zeros(len(lengths), self.dtype)
+        if family.unit_fields and (family.linear_field is None or is_shifted):
+            total = segment_sums(host(_terms(evolve(neuron, **drawn), rest)), lengths)
         for name in family.unit_fields:
-            drawn[name] = draw(name, self._take_noise(n_units), fan_in, total)
+            drawn[name] = draw(name, self._take_noise(len(lengths)), fan_in, total)
         return drawn
+
+
+def _terms(neuron: AbstractEdgewiseNeuron, x: Any) -> Any:
+    if (field := neuron.linear_field()) is not None:
+        return getattr(neuron, field) * x
+    return _compiled_terms(neuron, x)
+
+
+@eqx.filter_jit
+def _compiled_terms(neuron: AbstractEdgewiseNeuron, x: Any) -> Any:
+    """One program, where each of the term's operations would else have its own."""
+    return jnp.broadcast_to(neuron.term(x), x.shape)
 
 
 def _with_transfer(family: Family, transfer: object) -> AbstractEdgewiseNeuron:

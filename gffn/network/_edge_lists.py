@@ -10,6 +10,7 @@ from ..graph import Indices, Name, as_name, check_limit, listing
 
 # Headers that say which end is which. A child feeds its parent, as in an ontology.
 ENDPOINTS = [("source", "target"), ("from", "to"), ("child", "parent")]
+_ROWS = (tuple, list, np.ndarray)
 
 
 class EdgeList(NamedTuple):
@@ -39,13 +40,17 @@ def as_edge_list(edges: Any) -> EdgeList:
                 f"An array of edges has shape (E, 2), but got {edges.shape}."
             )
         return _numbered(edges, None)
-    rows: list[Any] = [
-        (row,) if isinstance(row, str) or not isinstance(row, Iterable) else row
-        for row in edges
-    ]
-    widths = set(map(len, rows))
+    if isinstance(edges, dict) or not isinstance(edges, Iterable):
+        raise TypeError(
+            "Edges come as a list of (source, target) pairs, an array, a DataFrame or "
+            f"a NetworkX graph, but got a {type(edges).__name__}."
+        )
+    rows = [*edges]
+    # A string, a set or a dict would unpack too, but not as a source and a target.
+    are_rows = all(issubclass(kind, _ROWS) for kind in set(map(type, rows)))
+    widths = set(map(len, rows)) if are_rows else {0}
     if not (widths <= {2} or widths == {3}):
-        odd = next(row for row in rows if len(row) != 2)
+        odd = next(row for row in rows if not isinstance(row, _ROWS) or len(row) != 2)
         raise ValueError(
             "Edges are all (source, target) pairs or all (source, target, weight) "
             f"triples, but one is {odd!r}."
@@ -60,14 +65,19 @@ def _frame_columns(frame: Any) -> tuple[np.ndarray, Any]:
     titles = [str(title).strip().lower() for title in frame.columns]
     ends = next((pair for pair in ENDPOINTS if set(pair) <= set(titles)), None)
     named = {title for pair in ENDPOINTS for title in pair} & set(titles)
-    if ends is None and (len(titles) != 2 or named):
+    if ends is None and (len(titles) != 2 or named or "weight" in titles):
         raise ValueError(
             "A table of edges needs columns `source` and `target`, but has "
             f"{listing([*frame.columns])}."
         )
     places = [0, 1] if ends is None else [titles.index(end) for end in ends]
-    weight = frame.iloc[:, titles.index("weight")] if "weight" in titles else None
-    return frame.iloc[:, places].to_numpy(), weight
+    pairs = frame.iloc[:, places]
+    if len(gaps := frame.index[pairs.isna().any(axis=1)]):
+        raise ValueError(f"These rows lack a source or a target: {listing([*gaps])}.")
+    if "weight" not in titles:
+        return pairs.to_numpy(), None
+    weight = frame.iloc[:, titles.index("weight")]
+    return pairs.to_numpy(), weight.to_numpy(object, na_value=np.nan)
 
 
 def _of_networkx(graph: Any) -> EdgeList:
@@ -110,7 +120,7 @@ def _numbered(pairs: np.ndarray, weight: Any) -> EdgeList:
 def _weights(values: Any) -> np.ndarray:
     """NaN stands for a weight that is not given."""
     try:
-        weights = np.asarray(values, float)
+        weights = np.asarray(values, float).reshape(len(values))
     except (ValueError, TypeError) as error:
         raise ValueError(f"The edges' weights must be numbers: {error}") from error
     if np.isinf(weights).any():

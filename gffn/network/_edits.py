@@ -1,15 +1,14 @@
 """Changes to a network's graph. Each returns a draft that keeps what survives."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import replace
 
 import numpy as np
 
-from ..graph import Graph, Indices, Name, Ragged, listing, reachable
+from ..graph import Graph, Indices, Name, Ragged, check_ordered, listing, reachable
 from ..neurons import Shape
 from ._declare import Draft, Neuron
 from ._edge_lists import EdgeList
-from ._parameters import find_edges, named_edges, weight_entries
+from ._parameters import named_edges, weight_entries
 from ._rewire import rewire
 from ._structure import Expanded
 
@@ -24,25 +23,25 @@ def add(
     old = net.structure.blueprint.graph
     if taken := [name for name in (*inputs, *neurons) if name in old]:
         raise ValueError(f"The network already has the names {listing(taken)}.")
-    names = (
-        (*old.inputs, *inputs, *old.nodes, *neurons) if inputs or neurons else old.names
-    )
+    names = (*old.inputs, *inputs, *old.nodes, *neurons)
     moved = np.arange(len(old.names))
     moved[old.n_inputs :] += len(inputs)
-    nothing = Ragged.of_lengths(np.zeros(len(names), int), [])
-    graph = Graph(names, old.n_inputs + len(inputs), nothing, moved[old.output_indices])
-    vertices = graph.indices(edges.names)
+    origin = np.full(len(names), -1)
+    origin[moved] = np.arange(len(moved))
+    added = dict(zip([*inputs, *neurons], np.flatnonzero(origin < 0), strict=True))
+    vertices = np.fromiter(
+        (added[n] if n in added else moved[old.index(n)] for n in edges.names), np.int64
+    )
     source, target = vertices[edges.source], vertices[edges.target]
     sources = Ragged.grouped(
         np.append(moved[old.sources.owners], target),
         np.append(moved[old.sources.values], source),
         len(names),
     )
-    draft = rewire(net, replace(graph, sources=sources), neurons=neurons, shapes=inputs)
+    graph = Graph(names, old.n_inputs + len(inputs), sources, moved[old.output_indices])
+    draft = rewire(net, graph, origin, neurons=neurons, shapes=inputs)
     if edges.weight is not None:
-        give_weights(
-            draft, find_edges(draft.blueprint.graph, source, target), edges.weight
-        )
+        give_weights(draft, graph.find_edges(source, target), edges.weight)
     return draft
 
 
@@ -80,7 +79,7 @@ def keep(
         Ragged.grouped(moved[target[edges]], moved[source[edges]], len(origin)),
         moved[outputs[vertices[outputs]]],
     )
-    return rewire(net, graph, origin=origin)
+    return rewire(net, graph, origin)
 
 
 def _everything(graph: Graph) -> tuple[np.ndarray, np.ndarray]:
@@ -96,6 +95,7 @@ def remove(net: Expanded, names: Name | Iterable[Name], edges: object) -> Draft:
 
 
 def with_outputs(net: Expanded, names: Name | Iterable[Name], trim: bool) -> Draft:
+    check_ordered("the outputs", names)
     graph = net.structure.blueprint.graph
     outputs, (vertices, edges) = graph.indices(names), _everything(graph)
     if trim:
@@ -110,11 +110,12 @@ def prune(net: Expanded, below: float | None, fraction: float | None) -> Draft:
     vertices, edges = _everything(blueprint.graph)
     positions, owners = weight_entries(blueprint)
     magnitude = np.zeros(len(edges))
-    np.fmax.at(
-        magnitude, owners, np.nan_to_num(np.abs(net.values[positions]), nan=np.inf)
-    )
-    weighted = np.unique(owners)
+    weights = np.abs(np.asarray(net.values)[positions].astype(float))
+    np.maximum.at(magnitude, owners, np.where(np.isnan(weights), np.inf, weights))
+    weighted = np.flatnonzero(np.bincount(owners))
     if below is not None:
+        if not below >= 0:
+            raise ValueError(f"`below` is a magnitude, at least 0, but got {below}.")
         edges[weighted[magnitude[weighted] < below]] = False
     elif fraction is not None and 0 <= fraction <= 1:
         weakest = weighted[np.argsort(magnitude[weighted], kind="stable")]

@@ -1,15 +1,21 @@
 """Initialisation from the values that each node really receives."""
 
+import math
+from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
+import jax.numpy as jnp
 import jax.random as jr
 import numpy as np
 from jaxtyping import PRNGKeyArray
 
-from ..engine import evaluate, route
-from ..graph import Ragged, offsets
+from ..compiler import Circuit, Kind
+from ..graph import Indices, Ragged, offsets, ranges
 from ._data import as_inputs
-from ._network import Network, point_of
+from ._evaluate import values_at
+from ._network import Network
+from ._parameters import family_of
 from ._structure import FROZEN, Expanded
 
 _MOST_EXAMPLES = 2048
@@ -25,35 +31,44 @@ def init_from_data(net: Network, xs: Any, *, key: PRNGKeyArray) -> Network:
     """
     structure, circuit = net.structure, net.structure.circuit
     rng = np.random.default_rng(np.asarray(jr.bits(key, (4,), np.uint32)))
-    xs = np.asarray(as_inputs(structure.blueprint, xs), net.dtype).reshape(
-        -1, net.in_size
-    )
+    xs = np.asarray(as_inputs(structure.blueprint, xs))
+    xs = xs.reshape(math.prod(xs.shape[:-1]), net.in_size)
     if not len(xs) or not np.isfinite(xs).all():
         raise ValueError("`xs` must have at least one example, and only finite values.")
     xs = xs[rng.permutation(len(xs))[:_MOST_EXAMPLES]]
+    xs = xs.astype(jnp.promote_types(net.dtype, jnp.float32))
 
     values, owners = net.expanded().values.copy(), structure.owners()
-    is_open = structure.shelves() != FROZEN
-    starts, everything = (
-        offsets(circuit.n_params),
-        route(structure.blueprint, np.arange(circuit.n_rows)),
-    )
+    is_open, starts = structure.shelves() != FROZEN, offsets(circuit.n_params)
     atoms = np.flatnonzero((circuit.n_params > 0) & (circuit.fan_in > 0))
     by_level = Ragged.grouped(circuit.level[atoms], atoms, 0)
     for level in np.flatnonzero(by_level.lengths):
-        rows = np.asarray(evaluate(everything, point_of(net, xs)[0])).T  # pyright: ignore
-        for atom in by_level[level]:
-            kind, fan_in = (
-                circuit.atoms.kinds[circuit.atoms.kind_of[atom]],
-                int(circuit.fan_in[atom]),
-            )
-            own = owners[starts[atom] : starts[atom + 1]]
-            neuron = kind.neuron(values[own].astype(float), fan_in)
-            places, _ = kind.split(own, fan_in)
-            received = rows[circuit.sources[atom]].T.astype(float)
+        rows = np.asarray(values_at(net, xs, None, "rows"))
+        for kind, members in _layers(circuit, by_level[level]):
+            own = owners[ranges(starts[members], circuit.n_params[members])]
+            received = rows[:, circuit.sources[members[0]]].astype(float)
+            neuron = kind.neuron(values[own].astype(float), received.shape[1])
+            places, _ = kind.split(own, received.shape[1])
             for field, new in neuron.adapt(received, rng).items():
                 place = places[field]
                 values[place] = np.where(is_open[place], new, values[place])
             is_open[own] = False
         net = Network.of_expanded(Expanded(structure, values))
     return net
+
+
+def _layers(circuit: Circuit, atoms: Indices) -> Iterator[tuple[Kind, Indices]]:
+    """Joins like edge-wise atoms that read the same rows, to share the data out.
+
+    Their parameters, one after another, are those of a single larger neuron.
+    """
+    kinds, layers = circuit.atoms.kinds, {}
+    for atom, number in zip(atoms, circuit.atoms.kind_of[atoms], strict=True):
+        joins = family_of(kinds[number]) and not kinds[number].transfer.n_params
+        reads = circuit.sources[atom].tobytes() if joins else atom
+        layers.setdefault((number, reads), []).append(atom)
+    for (number, _), members in layers.items():
+        kind = kinds[number]
+        if len(members) > 1:
+            kind = replace(kind, shape=(kind.size * len(members),))
+        yield kind, np.array(members)

@@ -4,12 +4,12 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from ..compiler import classify
-from ..graph import Graph, Name, Ragged, offsets
+from ..graph import Graph, Name, Ragged, as_name, offsets
 from ..neurons import AutodiffNeuron, Select
-from ._declare import Neuron, as_shape
+from ._declare import Neuron, blaming, classified
 from ._network import Network
-from ._parameters import node_vertices
+from ._parameters import node_vertex
+from ._parse import as_shape
 from ._rewire import rewire
 
 
@@ -25,9 +25,8 @@ def free(net: Network, node: Name) -> Network:
     The input takes the node's name. The neuron stays in its place as `"<name> (cut)"`
     and feeds nothing, so the flat vector is the same.
     """
-    old = net.graph
-    (vertex,) = node_vertices(old, node)
-    count = old.n_inputs
+    old, node = net.graph, as_name(node)
+    vertex, count = node_vertex(old, node), old.n_inputs
     names = [*old.inputs, node, *old.nodes]
     names[vertex + 1] = _unused(f"{node} (cut)", old)
     moved = np.arange(len(old.names))
@@ -41,8 +40,8 @@ def free(net: Network, node: Name) -> Network:
     draft = rewire(
         net.expanded(),
         graph,
+        np.insert(before, count, -1),
         shapes={node: net.shape(node)},
-        origin=np.insert(before, count, -1),
         stands_for=np.insert(before, count, vertex),
     )
     return Network.of_draft(draft, net.dtype, None)
@@ -61,7 +60,7 @@ def share(
     - `function`: maps one example of the new input to the network's inputs.
     - `size`, `name`: the size or shape, and the name, of the new input.
     """
-    old, blueprint = net.graph, net.structure.blueprint
+    old, blueprint, name = net.graph, net.structure.blueprint, as_name(name)
     if name in old:
         raise ValueError(
             f"The network already has the name {name!r}; pass another `name`."
@@ -82,10 +81,12 @@ def share(
         units = np.arange(starts[vertex], starts[vertex + 1])
         neurons[old.names[vertex]] = Select(units.reshape(shape))
     shape = as_shape(name, size)
-    given = classify(sharing, (shape,)).kind.size
+    with blaming(shared):
+        given = classified(sharing, (shape,)).kind.size
     if given != net.in_size:
         raise ValueError(
             f"The sharing function gives {given} values, but the network takes {net.in_size}."
         )
-    draft = rewire(net.expanded(), graph, neurons=neurons, shapes={name: shape})
+    origin = old.find(graph.names)
+    draft = rewire(net.expanded(), graph, origin, neurons=neurons, shapes={name: shape})
     return Network.of_draft(draft, net.dtype, None)

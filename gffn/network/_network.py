@@ -1,31 +1,27 @@
 """`Network`: the Equinox module that users hold."""
 
-import math
 from collections.abc import Iterable, Mapping, Sequence
-from functools import partial
 from typing import TYPE_CHECKING, Any, Self
 
 import equinox as eqx
-import jax
-import jax.numpy as jnp
-import jax.random as jr
 import numpy as np
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from ..compiler import Blueprint
-from ..engine import Point, evaluate, route
-from ..graph import Graph, Name, Ragged, as_name, listing
-from ..neurons import AbstractNeuron, AutodiffNeuron, Shape, evolve
+from ..graph import Graph, Name, as_name
+from ..neurons import Shape, evolve
 from . import _edits, _sharing
-from ._arrays import host, on_device, put
+from ._arrays import host, join, on_device, take
 from ._data import as_inputs
-from ._declare import Declaration, Draft, Neuron, as_dtype, as_shape, declare
+from ._declare import Draft, declare, refill
 from ._edge_lists import as_edge_list
-from ._parameters import node_vertices, select, weight_entries
+from ._evaluate import values_at
+from ._packed import AbstractPacked
+from ._parameters import node_entries, node_vertex, select
+from ._parse import as_neighbours, as_neuron, as_shape, parse
 from ._rewire import rewire
-from ._structure import FROZEN, Expanded, Structure
-from ._summary import headline, summary
+from ._structure import FROZEN, Structure
+from ._summary import edge_table, headline, summary
 from ._values import NodeValues
 
 if TYPE_CHECKING:
@@ -34,7 +30,7 @@ if TYPE_CHECKING:
 Names = Name | Iterable[Name]
 
 
-class Network(eqx.Module):
+class Network(AbstractPacked):
     """An acyclic graph of neurons, as an Equinox module.
 
     Its leaves are a few flat arrays, one for each field of each kind of neuron.
@@ -49,14 +45,14 @@ class Network(eqx.Module):
     - `dtype`: that of the parameters; `None` follows JAX's x64 setting.
     - `key`: needed if some neuron has empty parameters.
 
-    >>> import gffn
+    >>> import gffn, jax, jax.numpy as jnp
     >>> net = Network(
     ...     inputs={"x": 2},
     ...     nodes={
     ...         "hidden": (gffn.Perceptron(8, "tanh"), ["x"]),
     ...         "y": (gffn.Perceptron(1, "identity"), ["hidden", "x"]),
     ...     },
-    ...     key=jr.key(0),
+    ...     key=jax.random.key(0),
     ... )
     >>> net(jnp.ones((5, 2))).shape
     (5, 1)
@@ -75,38 +71,9 @@ class Network(eqx.Module):
         *,
         key: PRNGKeyArray | None = None,
     ):
-        draft = declare(_declaration(inputs, nodes, outputs))
+        draft = declare(parse(inputs, nodes, outputs))
         self.structure, columns = draft.complete(dtype, key)
         self.params, self.frozen = self.structure.store(columns)
-
-    @classmethod
-    def _of_columns(cls, structure: Structure, columns: list[Any]) -> Self:
-        params, frozen = structure.store(columns)
-        net = object.__new__(cls)
-        vars(net).update(params=params, frozen=frozen, structure=structure)
-        return net
-
-    @classmethod
-    def of_draft(cls, draft: Draft, dtype: DTypeLike | None, key: Any) -> Self:
-        return cls._of_columns(*draft.complete(dtype, key))
-
-    @classmethod
-    def of_expanded(cls, net: Expanded) -> Self:
-        return cls._of_columns(net.structure, net.structure.to_columns(net.values))
-
-    def columns(self) -> list[Any]:
-        for leaf in jax.tree.leaves((self.params, self.frozen), lambda x: x is None):
-            if leaf is None or jnp.ndim(leaf) != 1:
-                raise ValueError(
-                    "This network's arrays are missing or stacked. Rejoin a partitioned "
-                    "network with `eqx.combine`, and call an ensemble under `jax.vmap`."
-                )
-        return self.structure.columns(self.params, self.frozen)
-
-    def expanded(self) -> Expanded:
-        return Expanded(
-            self.structure, self.structure.to_full(self.columns(), self.dtype)
-        )
 
     # Evaluation
 
@@ -123,14 +90,13 @@ class Network(eqx.Module):
 
         **Returns:** the outputs, flattened and joined in order, as `[..., outputs]`.
         """
-        return _evaluate(self, as_inputs(self.structure.blueprint, x), key, False)
+        return values_at(self, as_inputs(self.structure.blueprint, x), key, "outputs")
 
     def node_outputs(self, x: Any, *, key: PRNGKeyArray | None = None) -> NodeValues:
         """The value of every input and node, by name, each as `[..., *shape]`."""
         blueprint = self.structure.blueprint
-        return NodeValues(
-            _evaluate(self, as_inputs(blueprint, x), key, True), blueprint
-        )
+        array = values_at(self, as_inputs(blueprint, x), key, "nodes")
+        return NodeValues(array, blueprint)
 
     # Description
 
@@ -164,12 +130,6 @@ class Network(eqx.Module):
         """The length of the last axis of the result."""
         return self.structure.blueprint.size
 
-    @property
-    def dtype(self) -> np.dtype:
-        """That of the parameters."""
-        leaves = jax.tree.leaves((self.params, self.frozen))
-        return np.dtype(jnp.result_type(*leaves)) if leaves else as_dtype(None)
-
     def shape(self, name: Name) -> Shape:
         """The shape of an input, or of a node's output."""
         return self.structure.blueprint.shape_at(self.graph.index(name))
@@ -192,56 +152,47 @@ class Network(eqx.Module):
         An edge between vector nodes has the norm of its weights, and an edge into a
         neuron without weights has NaN.
         """
-        import pandas as pd
-
-        sources, names = self.graph.sources, np.array(self.graph.names, object)
-        positions, edge = weight_entries(self.structure.blueprint)
-        values, count = (
-            self.expanded().values[positions].astype(float),
-            len(sources.values),
-        )
-        uses = np.bincount(edge, minlength=count)
-        norm = np.sqrt(np.bincount(edge, values**2, count))
-        weight = np.select(
-            [uses == 1, uses > 1], [np.bincount(edge, values, count), norm], np.nan
-        )
-        ends = {"source": names[sources.values], "target": names[sources.owners]}
-        return pd.DataFrame({**ends, "weight": weight})
+        return edge_table(self.expanded())
 
     # Parameters
 
     def neuron(self, name: Name) -> Any:
         """The node's neuron, carrying its parameters."""
-        (vertex,) = node_vertices(self.graph, name)
-        return _neuron(self.expanded(), vertex)
+        vertex = node_vertex(self.graph, name)
+        own = node_entries(self.structure.blueprint, np.array([vertex]))
+        return self._neuron(vertex, self._read(own))
 
     def unpack(self) -> dict[Name, tuple[Any, list[Name]]]:
-        """The `nodes` argument again, with every neuron carrying its parameters."""
-        net, graph = self.expanded(), self.graph
+        """The `nodes` argument again, with every neuron carrying its parameters.
+
+        It does not hold this network's ties, frozen state or dropout.
+        """
+        graph, values = self.graph, self.expanded().values
+        starts = self.structure.blueprint.param_starts
         return {
-            name: (_neuron(net, vertex), [*graph.named(graph.sources[vertex])])
+            name: (
+                self._neuron(vertex, values[starts[vertex] : starts[vertex + 1]]),
+                [*graph.named(graph.sources[vertex])],
+            )
             for vertex, name in enumerate(graph.nodes, graph.n_inputs)
         }
 
     def flat_params(self) -> Float[Array, " w"]:
         """The paper's w: the trainable parameters, node by node, tied ones once."""
-        values = self.expanded().values
-        return on_device(
-            values if self.structure.is_plain else values[self.structure.flat_positions]
-        )
+        leaves = join([*map(self._array, self.structure.trainable)], self.dtype)
+        return on_device(take(leaves, self.structure.flat_order))
 
     def with_flat_params(self, w: Float[Array | np.ndarray, " w"]) -> Self:
         """The network whose `flat_params()` is `w`."""
-        positions = self.structure.flat_positions
-        if np.shape(w) != positions.shape:
+        count, places = len(self.structure.flat_positions), self.structure.flat_places
+        if np.shape(w) != (count,):
             raise ValueError(
-                f"The network has {len(positions):,} trainable parameters, but got an "
-                f"array of shape {np.shape(w)}."
+                f"The network has {count:,} trainable parameters, but got an array of "
+                f"shape {np.shape(w)}."
             )
-        w, places = host(w).astype(self.dtype), self.structure.flat_places
-        return evolve(
-            self, params={name: on_device(w[own]) for name, own in places.items()}
-        )
+        w = host(w).astype(self.dtype)
+        params = {name: on_device(take(w, own)) for name, own in places.items()}
+        return evolve(self, params=params)
 
     def mask(
         self,
@@ -255,26 +206,13 @@ class Network(eqx.Module):
         A leaf is `True` if it meets all three conditions; `None` sets none. Nodes need
         leaves of their own to be told apart, which `separate` gives them.
         """
-        structure = self.structure
-        chosen = select(structure.blueprint, nodes, None, fields)
-        chosen = put(np.zeros_like(chosen), structure.owners()[chosen], True)
-        params, frozen = {}, {}
-        for leaf in structure.leaves:
-            own, is_frozen = chosen[structure.positions_of(leaf)], leaf.shelf == FROZEN
-            own = own & (trainable != is_frozen)
-            if own.any() != own.all() and len(own):
-                raise ValueError(
-                    f"The leaf {leaf.name!r} holds other nodes' parameters too. First "
-                    "give these nodes leaves of their own: `net = net.separate(nodes)`."
-                )
-            (frozen if is_frozen else params)[leaf.name] = bool(own.any())
+        chosen = select(self.structure.blueprint, nodes, None, fields)
+        params, frozen = _sharing.leaf_mask(self.structure, chosen, trainable)
         return evolve(self, params=params, frozen=frozen)
 
     def separate(self, nodes: Names) -> Self:
         """Gives the nodes' parameters leaves of their own, so that `mask` can pick them."""
-        return self._reshelved(
-            max(self.structure.shelves().max(initial=0), 0) + 1, nodes
-        )
+        return self._reshelved(self.structure.shelves().max(initial=0) + 1, nodes)
 
     def freeze(
         self,
@@ -307,12 +245,10 @@ class Network(eqx.Module):
 
     def tie(self, *groups: Iterable[Name]) -> Self:
         """Makes the nodes of each group use one set of parameters: its first node's."""
-        if any(isinstance(group, str | int) for group in groups):
-            raise TypeError('`tie` takes lists of nodes, as in `net.tie(["a", "b"])`.')
         return self.of_expanded(_sharing.tie_nodes(self.expanded(), groups))
 
     def tie_edges(self, *groups: Any) -> Self:
-        """Makes the edges of each group share one value of each field, such as `weight`."""
+        """Makes the edges of each group use one set of parameters: its first edge's."""
         return self.of_expanded(_sharing.tie_edges(self.expanded(), groups))
 
     def with_dropout(self, rates: float | Mapping[Any, float]) -> Self:
@@ -320,16 +256,20 @@ class Network(eqx.Module):
 
         Given a key, each unit is then zeroed at its rate and scaled up otherwise.
         """
-        structure = _sharing.with_dropout(self.structure, rates)
-        return self._of_columns(structure, self.columns())
+        return evolve(self, structure=_sharing.with_dropout(self.structure, rates))
 
     # Edits. Each keeps every surviving parameter, with its ties and frozen state.
 
-    def with_neuron(self, name: Name, neuron: Any, *, key: Any = None) -> Self:
+    def with_neuron(
+        self, name: Name, neuron: Any, *, key: PRNGKeyArray | None = None
+    ) -> Self:
         """Replaces a node's neuron. One of the same kind stays tied or frozen."""
-        node_vertices(self.graph, name)
-        neurons = {name: as_neuron(name, neuron)}
-        return self._edited(rewire(self.expanded(), self.graph, neurons=neurons), key)
+        graph, new = self.graph, as_neuron(name, neuron)
+        if values := refill(self.structure.blueprint, node_vertex(graph, name), new):
+            return self._written(values)
+        origin = np.arange(len(graph.names))
+        draft = rewire(self.expanded(), graph, origin, neurons={name: new})
+        return self._edited(draft, key)
 
     def add_node(
         self,
@@ -338,12 +278,12 @@ class Network(eqx.Module):
         predecessors: Sequence[Name],
         successors: Sequence[Name] = (),
         *,
-        key: Any = None,
+        key: PRNGKeyArray | None = None,
     ) -> Self:
-        """Adds a node. Its edges into perceptrons start at weight 0."""
+        """Adds a node, but not as an output. Its edges into sums start at weight 0."""
         name = as_name(name)
-        edges = [(source, name) for source in _names(name, predecessors)]
-        edges += [(name, target) for target in _names(name, successors)]
+        edges = [(source, name) for source in as_neighbours(name, predecessors)]
+        edges += [(name, target) for target in as_neighbours(name, successors)]
         neurons = {name: as_neuron(name, neuron)}
         return self._edited(
             _edits.add(self.expanded(), {}, neurons, as_edge_list(edges)), key
@@ -355,14 +295,16 @@ class Network(eqx.Module):
         size: int | Sequence[int] = 1,
         successors: Sequence[Name] = (),
         *,
-        key: Any = None,
+        key: PRNGKeyArray | None = None,
     ) -> Self:
-        """Adds an input, placed last. Its edges into perceptrons start at weight 0."""
+        """Adds an input, placed last. Its edges into sums start at weight 0."""
         shapes = {as_name(name): as_shape(name, size)}
-        edges = as_edge_list([(name, target) for target in _names(name, successors)])
+        edges = as_edge_list(
+            [(name, target) for target in as_neighbours(name, successors)]
+        )
         return self._edited(_edits.add(self.expanded(), shapes, {}, edges), key)
 
-    def add_edges(self, edges: Any, *, key: Any = None) -> Self:
+    def add_edges(self, edges: Any, *, key: PRNGKeyArray | None = None) -> Self:
         """Adds edges, given as for `from_edges`, each last among its target's.
 
         Unless it is given, the weight of an edge into a sum is 0, which leaves the
@@ -397,114 +339,5 @@ class Network(eqx.Module):
         """These nodes as outputs, with only the nodes that feed them. All inputs stay."""
         return self._edited(_edits.with_outputs(self.expanded(), outputs, trim=True))
 
-    def _edited(self, draft: Draft, key: Any = None) -> Self:
+    def _edited(self, draft: Draft, key: PRNGKeyArray | None = None) -> Self:
         return self.of_draft(draft, self.dtype, key)
-
-
-def as_neuron(name: Name, neuron: Any) -> Neuron:
-    if isinstance(neuron, Network):
-        return neuron.expanded()
-    if isinstance(neuron, AbstractNeuron):
-        return neuron
-    if isinstance(neuron, eqx.Module) and callable(neuron):
-        return AutodiffNeuron(neuron)
-    raise TypeError(
-        f"Node {name!r} needs a neuron, such as `gffn.Perceptron(4)`, but got "
-        f"{neuron!r}. Wrap a function in `gffn.AutodiffNeuron`."
-    )
-
-
-def _names(node: Name, names: Any) -> list[Name]:
-    if isinstance(names, str | set | frozenset) or not isinstance(names, Iterable):
-        raise TypeError(f"Node {node!r} needs a list of names, but got {names!r}.")
-    return [*names]
-
-
-def _declaration(inputs: Any, nodes: Any, outputs: Names | None) -> Declaration:
-    if not isinstance(inputs, Mapping) or not isinstance(nodes, Mapping):
-        raise TypeError(
-            "`inputs` and `nodes` must be dicts, as in "
-            '`Network({"x": 2}, {"y": (Perceptron(1), ["x"])}, key=key)`.'
-        )
-    names = tuple(map(as_name, [*inputs, *nodes]))
-    number = {name: vertex for vertex, name in enumerate(names)}
-    neurons: dict[int, Neuron] = {}
-    ids, lengths, sources = [], [0] * len(inputs), []
-    for name, entry in nodes.items():
-        if not isinstance(entry, tuple | list) or len(entry) != 2:
-            raise TypeError(
-                f"Node {name!r} must be a pair (neuron, predecessors), but got {entry!r}."
-            )
-        if id(entry[0]) not in neurons:
-            neurons[id(entry[0])] = as_neuron(name, entry[0])
-        own = _names(name, entry[1])
-        if unknown := [source for source in own if source not in number]:
-            raise ValueError(
-                f"Node {name!r} reads {listing(unknown)}, but no input or node has such a name."
-            )
-        ids.append(id(entry[0]))
-        lengths.append(len(own))
-        sources += map(number.__getitem__, own)
-    place = {identity: index for index, identity in enumerate(neurons)}
-    return Declaration(
-        Graph.of(names, len(inputs), Ragged.of_lengths(lengths, sources), outputs),
-        tuple(as_shape(name, size) for name, size in inputs.items()),
-        [*neurons.values()],
-        np.array([place[identity] for identity in ids], int),
-    )
-
-
-def _neuron(net: Expanded, vertex: int) -> Any:
-    structure = net.structure
-    blueprint = structure.blueprint
-    own, kind = (
-        slice(*blueprint.param_starts[vertex : vertex + 2]),
-        blueprint.kind_at(vertex),
-    )
-    if not isinstance(kind, Blueprint):
-        return kind.neuron(net.values[own], int(blueprint.fan_in[vertex]), on_device)
-    inner = Structure(kind)
-    if not structure.is_plain:
-        inner = Structure.of(kind, structure.owners()[own], structure.shelves()[own])
-    return Network.of_expanded(Expanded(inner, net.values[own]))
-
-
-def point_of(
-    net: Network, x: Array, key: PRNGKeyArray | None = None
-) -> tuple[Point, Any]:
-    """The engine's operands for `x` of shape `[..., inputs]`, and the result's dtype."""
-    if jnp.iscomplexobj(x):
-        raise TypeError("The network takes real numbers, but got complex ones.")
-    has_params = bool(net.params or net.frozen)
-    x_dtype = x.dtype if jnp.issubdtype(x.dtype, jnp.floating) else None
-    weak = jax.typeof(x).weak_type or x_dtype is None
-    dtype = (
-        net.dtype
-        if weak
-        else jnp.promote_types(net.dtype if has_params else x.dtype, x.dtype)
-    )
-    # Half precision is for storage; sums and deep chains need float32.
-    working = jnp.promote_types(dtype, jnp.float32)
-    net = evolve(net, frozen=jax.lax.stop_gradient(net.frozen))
-    columns = [jnp.asarray(column).astype(working) for column in net.columns()]
-    x = x.reshape(math.prod(x.shape[:-1]), x.shape[-1]).astype(working)
-    rates = net.structure.circuit.dropout
-    if key is None or not rates.any():
-        return Point(columns, x, None), dtype
-    keep = np.append(1 - rates, 1).astype(working)[None]
-    scale = jr.bernoulli(key, keep, (len(x), keep.size)).astype(working) / keep
-    return Point(columns, x * scale[:, : x.shape[1]], scale), dtype
-
-
-@partial(jax.jit, static_argnums=3)
-@jax.named_scope("gffn.Network")
-def _evaluate(
-    net: Network, x: Array, key: PRNGKeyArray | None, everything: bool
-) -> Array:
-    blueprint = net.structure.blueprint
-    point, dtype = point_of(net, x, key)
-    y = evaluate(
-        route(blueprint, net.structure.circuit.ports.values if everything else None),
-        point,
-    )
-    return y.reshape(*x.shape[:-1], y.shape[-1]).astype(dtype)

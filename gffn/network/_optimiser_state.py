@@ -1,73 +1,76 @@
 """Carries an optimiser's state across an edit."""
 
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar, cast
 
 import jax
 import numpy as np
 
+from ..graph import Indices
 from ..neurons import evolve
+from ._correspondence import correspondence
 from ._network import Network
-from ._rewire import correspondence, origins
-from ._structure import FROZEN
+from ._structure import FROZEN, Leaf
+
+if TYPE_CHECKING:
+    import optax
 
 State = TypeVar("State")
 
 
-def carry_state(state: State, net: Network, optimizer: object) -> State:
+def carry_state(
+    state: State, net: Network, optimizer: "optax.GradientTransformation"
+) -> State:
     """An Optax state for the edited `net`, from its `state` before the edits.
 
     Parameters that survived, by the names of their nodes and edges, keep their moments.
     New ones start as `optimizer.init` has them, and step counts carry on.
+
+    The result has no frozen leaves unless `state` has some, as suits `fit` and a loop
+    that partitions by `net.mask()`. If the loop trains a smaller part, pass that part.
     """
-    leaves = jax.tree.leaves(state, _is_network)
-    before = next(filter(_is_network, leaves), None)
+    if not isinstance(net, Network):
+        raise TypeError("The arguments are `carry_state(state, net, optimizer)`.")
+    parts, treedef = jax.tree.flatten(state, _is_network)
+    before = next(filter(_is_network, parts), None)
+    if before is not None and not jax.tree.leaves(before.frozen):
+        net = evolve(net, frozen=dict.fromkeys(net.frozen))
+    start = optimizer.init(cast("optax.Params", net))
+    fresh, fresh_treedef = jax.tree.flatten(start, _is_network)
+    if fresh_treedef != treedef or [*map(_is_network, parts)] != [
+        *map(_is_network, fresh)
+    ]:
+        raise ValueError("`state` does not come from this `optimizer` on a network.")
     if before is None:  # plain SGD, say
         return state
-    old, new = before.structure, net.structure
-    source = correspondence(
-        old.blueprint, new.blueprint, origins(old.blueprint.graph, net.graph.names)
+    old, new = before.structure.blueprint, net.structure.blueprint
+    source = correspondence(old, new, old.graph.find(new.graph.names))
+    moved = (
+        _move(part, blank, source) if _is_network(part) else part
+        for part, blank in zip(parts, fresh, strict=True)
     )
-    # For each old entry its place in the old trainable leaves, joined; -1 if frozen.
-    trainable = [leaf for leaf in old.leaves if leaf.shelf != FROZEN]
-    stored = np.concatenate([np.zeros(0, int), *map(old.positions_of, trainable)])
-    place = np.full(old.blueprint.n_params(), -1)
-    place[stored] = np.arange(len(stored))
-    place = np.append(place[old.owners()], -1)[source]
-
-    def move(moment: object, fresh: object) -> object:
-        if not (isinstance(moment, Network) and isinstance(fresh, Network)):
-            return moment
-        # A mask leaves out leaves, and L-BFGS stacks them on a leading axis.
-        parts = [moment.params[leaf.name] for leaf in trainable]
-        lead = next((part.shape[:-1] for part in parts if hasattr(part, "shape")), ())
-        gaps = [
-            np.full((*lead, len(old.positions_of(leaf))), np.nan) for leaf in trainable
-        ]
-        pairs = zip(parts, gaps, strict=True)
-        joined = np.concatenate(
-            [
-                *(part if hasattr(part, "shape") else gap for part, gap in pairs),
-                np.full((*lead, 1), np.nan),
-            ],
-            -1,
-        )
-        params = dict(fresh.params)
-        for leaf in new.leaves:
-            if leaf.shelf != FROZEN and hasattr(start := params[leaf.name], "shape"):
-                kept = joined[..., place[new.positions_of(leaf)]]
-                params[leaf.name] = jax.device_put(
-                    np.where(np.isnan(kept), start, kept).astype(start.dtype)
-                )
-        return evolve(fresh, params=params)
-
-    # `fit` and users who partition give the optimiser no frozen leaves.
-    lacks_frozen = not jax.tree.leaves(before.frozen)
-    params = evolve(net, frozen=dict.fromkeys(net.frozen)) if lacks_frozen else net
-    fresh, treedef = jax.tree.flatten(optimizer.init(params), _is_network)  # pyright: ignore
-    if len(fresh) != len(leaves):
-        raise ValueError("`state` does not come from this `optimizer`.")
-    return jax.tree.unflatten(treedef, map(move, leaves, fresh))
+    return jax.tree.unflatten(treedef, moved)
 
 
-def _is_network(leaf: object) -> bool:
-    return isinstance(leaf, Network)
+def _is_network(part: object) -> bool:
+    return isinstance(part, Network)
+
+
+def _entrywise(moment: Network, leaf: Leaf) -> np.ndarray | None:
+    """A leaf's moment, if it has one for each entry. L-BFGS stacks several."""
+    array = None if leaf.shelf == FROZEN else moment.params[leaf.name]
+    fits = getattr(array, "shape", ())[-1:] == (leaf.size,)
+    return np.asarray(array) if fits else None
+
+
+def _move(moment: Network, fresh: Network, source: Indices) -> Network:
+    params = dict(fresh.params)
+    for leaf in fresh.structure.leaves:
+        if (values := _entrywise(fresh, leaf)) is None:
+            continue
+        values, before = values.copy(), source[fresh.structure.positions_of(leaf)]
+        kept = np.flatnonzero(before >= 0)
+        for old_leaf, which, entries in moment.structure.locate(before[kept]):
+            if (old_values := _entrywise(moment, old_leaf)) is not None:
+                values[..., kept[which]] = old_values[..., entries]
+        params[leaf.name] = jax.device_put(values)
+    return evolve(fresh, params=params)

@@ -1,103 +1,113 @@
 """Finds parameters in the full vector: by node, by field and by edge."""
 
-from collections.abc import Iterable, Iterator
-from typing import NamedTuple
+from collections.abc import Callable, Iterable
 
 import numpy as np
 from jaxtyping import Bool
 
 from ..compiler import Blueprint, Family, Kind, circuit_of
-from ..graph import Graph, Indices, Name, listing, offsets, ranges
+from ..graph import Graph, Indices, Name, Ragged, listing, offsets, ranges, several
 from ._edge_lists import as_edge_list
 
 
-class EdgeEntries(NamedTuple):
-    """Parameters that belong to edges: one for each field, unit and unit of the source."""
-
-    position: Indices
-    edge: Indices
-    """Places in `graph.sources.values`."""
-    within: Indices
-    """The unit of the source."""
-    unit: Indices
-    field: int
+def family_of(kind: Kind | Blueprint) -> Family | None:
+    """`None` unless the kind is edge-wise."""
+    body = kind.body if isinstance(kind, Kind) else None
+    return body if isinstance(body, Family) else None
 
 
-def weight_field(kind: Kind | Blueprint) -> str | None:
-    """The field that users mean by an edge's weight."""
-    if isinstance(kind, Blueprint) or not isinstance(kind.body, Family):
-        return None
-    named = "weight" if "weight" in kind.body.edge_fields else None
-    return kind.body.neuron.linear_field() or named
+def _weight_field(family: Family) -> int:
+    """The place of the field that users mean by an edge's weight, or -1."""
+    name = family.neuron.linear_field() or "weight"
+    return family.edge_fields.index(name) if name in family.edge_fields else -1
 
 
-def edge_entries(
-    blueprint: Blueprint, kind: Kind, vertices: Indices
-) -> Iterator[EdgeEntries]:
-    """The entries of each edge field of some nodes of one edge-wise kind."""
-    assert isinstance(kind.body, Family)
-    sources = blueprint.graph.sources
-    edges = ranges(sources.starts[vertices], sources.lengths[vertices])
-    widths, fan_in = blueprint.sizes[sources.values[edges]], blueprint.fan_in[vertices]
-    slot_edge, slot_within = np.repeat(edges, widths), ranges(0, widths)
+class Layout:
+    """Where the parameters of edge-wise nodes lie.
 
-    node = np.repeat(np.arange(len(vertices)), kind.size)
-    unit, fan = np.tile(np.arange(kind.size), len(vertices)), fan_in[node]
-    start = blueprint.param_starts[vertices[node]] + unit * kind.body.params_per_unit(
-        fan
-    )
-    slots = ranges(offsets(fan_in)[node], fan)
-    for field in range(len(kind.body.edge_fields)):
-        position = ranges(start + field * fan, fan)
-        yield EdgeEntries(
-            position, slot_edge[slots], slot_within[slots], np.repeat(unit, fan), field
-        )
+    Such a node has a row for each unit: each edge field over all its inputs, and then
+    the unit fields. Edges are places in `graph.sources.values`.
+    """
 
+    def __init__(self, blueprint: Blueprint):
+        self.blueprint, sources = blueprint, blueprint.graph.sources
+        self.n_edge_fields = self.by_vertex(lambda family: len(family.edge_fields))
+        self.n_unit_fields = self.by_vertex(lambda family: len(family.unit_fields))
+        self.row_length = self.n_edge_fields * blueprint.fan_in + self.n_unit_fields
+        self.target, self.width = sources.owners, blueprint.sizes[sources.values]
+        before = offsets(self.width)
+        # For each edge, the place of its source's first unit among its target's inputs.
+        self.slot = before[:-1] - before[sources.starts[self.target]]
 
-def edgewise_kinds(blueprint: Blueprint) -> list[tuple[Kind, Indices]]:
-    return [
-        (kind, vertices)
-        for kind, vertices in blueprint.by_kind()
-        if isinstance(kind, Kind) and isinstance(kind.body, Family)
-    ]
+    def by_vertex(self, measure: Callable[[Family], int], other: int = 0) -> Indices:
+        """`measure` of each vertex's family, and `other` for those without one."""
+        blueprint = self.blueprint
+        families = map(family_of, blueprint.kinds)
+        by_kind = np.array([other if f is None else measure(f) for f in families], int)
+        inputs = np.full(blueprint.graph.n_inputs, other)
+        return np.append(inputs, by_kind[blueprint.kind_of])
+
+    def _in_each_row(self, vertices: Indices, start: Indices, count: Indices) -> Ragged:
+        size = self.blueprint.sizes[vertices]
+        first = np.repeat(self.blueprint.param_starts[vertices] + start, size)
+        first += ranges(0, size) * np.repeat(self.row_length[vertices], size)
+        return Ragged.of_lengths(size * count, ranges(first, np.repeat(count, size)))
+
+    def of_edges(
+        self, edges: Indices, field: Indices | int, width: Indices | None = None
+    ) -> Ragged:
+        """Each edge's entries in a field, for the first `width` units of its source."""
+        target = self.target[edges]
+        start = field * self.blueprint.fan_in[target] + self.slot[edges]
+        width = self.width[edges] if width is None else width
+        return self._in_each_row(target, start, width)
+
+    def of_units(self, vertices: Indices) -> Indices:
+        """The entries of the vertices' unit fields."""
+        count = self.n_unit_fields[vertices]
+        start = self.row_length[vertices] - count
+        return self._in_each_row(vertices, start, count).values
+
+    def of_all_fields(self, edges: Indices) -> Indices:
+        """The entries of the edges, each of which must have some."""
+        counts = self.n_edge_fields[self.target[edges]]
+        if len(bare := self.target[edges[counts == 0]]):
+            raise ValueError(
+                f"The parameters of {self.blueprint.graph.names[bare[0]]!r} do not "
+                "belong to single edges, so name the node in place of its edges."
+            )
+        return self.of_edges(np.repeat(edges, counts), ranges(0, counts)).values
+
+    def weights(self) -> tuple[Indices, Indices]:
+        """The positions of all edge weights, and their edges."""
+        field = self.by_vertex(_weight_field, -1)[self.target]
+        edges = np.flatnonzero(field >= 0)
+        entries = self.of_edges(edges, field[edges])
+        return entries.values, np.repeat(edges, entries.lengths)
 
 
 def weight_entries(blueprint: Blueprint) -> tuple[Indices, Indices]:
-    """The positions of all edge weights, and their edges."""
-    found = [(np.zeros(0, int), np.zeros(0, int))]
-    for kind, vertices in edgewise_kinds(blueprint):
-        for entries in edge_entries(blueprint, kind, vertices):
-            if kind.body.edge_fields[entries.field] == weight_field(kind):  # pyright: ignore
-                found.append((entries.position, entries.edge))
-    positions, edges = map(np.concatenate, zip(*found, strict=True))
-    return positions, edges
+    """The positions of all edge weights, and their places in `graph.sources.values`."""
+    return Layout(blueprint).weights()
 
 
-def find_edges(graph: Graph, sources: Indices, targets: Indices) -> Indices:
-    """The places of edges in `graph.sources.values`, and -1 for those it lacks."""
-    count = len(graph.names)
-    codes = np.append(
-        graph.sources.owners * count + graph.sources.values, count * count
-    )
-    order = np.argsort(codes, kind="stable")
-    wanted = targets * count + sources
-    found = order[np.searchsorted(codes[order], wanted)]
-    return np.where(
-        (codes[found] == wanted) & (sources >= 0) & (targets >= 0), found, -1
-    )
+def node_entries(blueprint: Blueprint, vertices: Indices) -> Indices:
+    return ranges(blueprint.param_starts[vertices], blueprint.node_params[vertices])
 
 
 def named_edges(graph: Graph, edges: object) -> Indices:
     """The places of edges that a user names, which must exist."""
     given = as_edge_list(edges)
+    if not len(given.source):
+        return np.zeros(0, int)
     vertices = graph.indices(given.names)
-    found = find_edges(graph, vertices[given.source], vertices[given.target])
-    if len(missing := np.flatnonzero(found < 0)):
-        pairs = [
-            (given.names[given.source[i]], given.names[given.target[i]])
-            for i in missing
-        ]
-        raise ValueError(f"The network has no such edges: {listing(pairs)}.")
+    source, target = vertices[given.source], vertices[given.target]
+    found = graph.find_edges(source, target)
+    if (missing := found < 0).any():
+        ends = graph.named(source[missing]), graph.named(target[missing])
+        raise ValueError(
+            f"The network has no such edges: {listing([*zip(*ends, strict=True)])}."
+        )
     return found
 
 
@@ -108,6 +118,10 @@ def node_vertices(graph: Graph, names: Name | Iterable[Name]) -> Indices:
     return vertices
 
 
+def node_vertex(graph: Graph, name: Name) -> int:
+    return int(node_vertices(graph, [name])[0])
+
+
 def select(
     blueprint: Blueprint,
     nodes: Name | Iterable[Name] | None,
@@ -115,31 +129,16 @@ def select(
     fields: str | Iterable[str] | None,
 ) -> Bool[np.ndarray, " full"]:
     """The parameters of the nodes and edges, or of all, that lie in the fields."""
+    graph = blueprint.graph
     chosen = np.full(blueprint.n_params(), nodes is None and edges is None)
     if nodes is not None:
-        vertices = node_vertices(blueprint.graph, nodes)
-        chosen[
-            ranges(blueprint.param_starts[vertices], blueprint.node_params[vertices])
-        ] = True
+        chosen[node_entries(blueprint, node_vertices(graph, nodes))] = True
     if edges is not None:
-        wanted = np.zeros(len(blueprint.graph.sources.values), bool)
-        wanted[named_edges(blueprint.graph, edges)] = True
-        lacking = wanted.copy()
-        for kind, vertices in edgewise_kinds(blueprint):
-            for entries in edge_entries(blueprint, kind, vertices):
-                chosen[entries.position[wanted[entries.edge]]] = True
-                lacking[entries.edge] = False
-        if lacking.any():
-            name = blueprint.graph.names[blueprint.graph.sources.owners[lacking][0]]
-            raise ValueError(
-                f"The parameters of {name!r} do not belong to single edges, so name the "
-                "node in place of its edges."
-            )
+        chosen[Layout(blueprint).of_all_fields(named_edges(graph, edges))] = True
     if fields is not None:
-        names = {fields} if isinstance(fields, str) else set(fields)
-        circuit = circuit_of(blueprint)
+        names, circuit = several(fields), circuit_of(blueprint)
         known = [*dict.fromkeys(column.field for column in circuit.columns)]
-        if unknown := sorted(names - set(known)):
+        if unknown := [name for name in names if name not in known]:
             raise ValueError(
                 f"No neuron has the field {listing(unknown)}; there are {listing(known)}."
             )

@@ -1,12 +1,14 @@
 """Changes to which parameters are tied, frozen or kept apart, and to dropout."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
 
-from ..graph import Indices, Name, ranges
-from ._parameters import node_vertices, select
+from ..compiler import Blueprint, Kind
+from ..graph import Indices, Name, Ragged, check_ordered, components
+from ._arrays import join, take
+from ._parameters import Layout, family_of, named_edges, node_entries, node_vertices
 from ._structure import FROZEN, Expanded, Structure
 
 
@@ -21,65 +23,100 @@ def reshelve(net: Expanded, chosen: np.ndarray, shelf: int) -> Expanded:
     return net._replace(structure=Structure.of(old.blueprint, owners, shelves))
 
 
-def tie(net: Expanded, pairs: tuple[Indices, Indices]) -> Expanded:
-    """Ties each entry of the second array to its partner, whose value it takes."""
-    old, (leaders, followers) = net.structure, pairs
-    label = old.owners().copy()
-    # Ties are transitive: pass the least label along until nothing changes.
-    merged = np.arange(len(label))
-    ends = label[leaders], label[followers]
-    while (merged[ends[0]] != merged[ends[1]]).any():
-        least = np.minimum(merged[ends[0]], merged[ends[1]])
-        for end in ends:
-            np.minimum.at(merged, merged[end], least)
-        merged = merged[merged]
-    while (merged[merged] != merged).any():
-        merged = merged[merged]
-    source = np.arange(len(label))
-    source[merged[ends[0]][::-1]] = leaders[::-1]
-    label = merged[label]
-    return Expanded(
-        Structure.of(old.blueprint, label, old.shelves()), net.values[source[label]]
-    )
+def leaf_mask(
+    structure: Structure, chosen: np.ndarray, trainable: bool | None
+) -> tuple[dict[str, bool], dict[str, bool]]:
+    """For the trainable and for the frozen leaves, whether each is among the chosen."""
+    owned = np.zeros_like(chosen)
+    owned[structure.owners()[chosen]] = True
+    params, frozen = {}, {}
+    for leaf in structure.leaves:
+        is_frozen = leaf.shelf == FROZEN
+        own = owned[structure.positions_of(leaf)] & (trainable != is_frozen)
+        if own.any() and not own.all():
+            advice = (
+                "Frozen leaves cannot be told apart by node."
+                if is_frozen
+                else "First give these nodes leaves of their own: "
+                "`net = net.separate(nodes)`."
+            )
+            raise ValueError(
+                f"The leaf {leaf.name!r} holds other nodes' parameters too. {advice}"
+            )
+        (frozen if is_frozen else params)[leaf.name] = bool(own.any())
+    return params, frozen
 
 
-def tie_nodes(net: Expanded, groups: Iterable[Iterable[Name]]) -> Expanded:
-    blueprint = net.structure.blueprint
-    graph, members = (
-        blueprint.graph,
-        [node_vertices(blueprint.graph, g) for g in groups],
+def _tie(net: Expanded, leaders: Indices, followers: Indices) -> Expanded:
+    """Ties each follower to its leader. What becomes one takes its first leader's value."""
+    old, owners = net.structure, net.structure.owners()
+    label = components(len(owners), owners[leaders], owners[followers])[owners]
+    source, (joined, first) = (
+        owners.copy(),
+        np.unique(label[leaders], return_index=True),
     )
-    follower = np.concatenate([np.zeros(0, int), *members])
-    leader = np.repeat(
-        [m[0] for m in members if len(m)], [len(m) for m in members if len(m)]
-    ).astype(int)
-    kinds = blueprint.kind_of[np.stack([leader, follower]) - graph.n_inputs]
-    differ = (kinds[0] != kinds[1]) | (
-        blueprint.fan_in[leader] != blueprint.fan_in[follower]
-    )
-    for first, other in zip(leader[differ], follower[differ], strict=True):
+    source[joined] = leaders[first]
+    structure = Structure.of(old.blueprint, label, old.shelves())
+    return Expanded(structure, take(net.values, source[label]))
+
+
+def _led(groups: list[Indices]) -> tuple[Indices, Indices]:
+    """For each member of each group the group's first member, and itself."""
+    members = Ragged.of_lengths([*map(len, groups)], join(groups, np.int64))
+    return members.values[members.starts[members.owners]], members.values
+
+
+def _layout(kind: Kind | Blueprint) -> object:
+    """Equal for kinds whose parameters, at equal fan-in, match one for one."""
+    if isinstance(kind, Blueprint):
+        return kind
+    family = family_of(kind)
+    fields = family and (family.edge_fields, family.unit_fields, kind.size)
+    return kind.name, fields, kind.body.skeleton.slots, kind.transfer.slots
+
+
+def tie_nodes(net: Expanded, groups: Sequence[Iterable[Name]]) -> Expanded:
+    blueprint, graph = net.structure.blueprint, net.structure.blueprint.graph
+    for group in groups:
+        if isinstance(group, str) or not isinstance(group, Iterable):
+            raise TypeError('`tie` takes lists of nodes, as in `net.tie(["a", "b"])`.')
+        check_ordered("tied nodes", group)
+    leader, follower = _led([node_vertices(graph, group) for group in groups])
+    numbers: dict[object, int] = {}
+    layouts = [numbers.setdefault(_layout(k), len(numbers)) for k in blueprint.kinds]
+    layout = np.append(np.zeros(graph.n_inputs), np.take(layouts, blueprint.kind_of))
+    counts = blueprint.node_params
+    differ = (layout[leader] != layout[follower]) | (counts[leader] != counts[follower])
+    if differ.any():
+        first, other = graph.named(np.array([leader, follower])[:, np.argmax(differ)])
         raise ValueError(
-            f"Cannot tie {graph.names[other]!r} to {graph.names[first]!r}: tied nodes "
-            "need the same kind of neuron, size, transfer function and fan-in."
+            f"Cannot tie {other!r} to {first!r}: tied nodes need the same kind of "
+            "neuron, with parameters of the same shapes."
         )
-    starts, counts = blueprint.param_starts, blueprint.node_params[leader]
-    return tie(net, (ranges(starts[leader], counts), ranges(starts[follower], counts)))
+    return _tie(net, node_entries(blueprint, leader), node_entries(blueprint, follower))
 
 
-def tie_edges(net: Expanded, groups: Iterable[object]) -> Expanded:
-    """In each group, each field gets one value for all the edges."""
-    blueprint, leaders, followers = net.structure.blueprint, [], []
-    for edges in groups:
-        chosen = select(blueprint, None, edges, None)
-        for positions in net.structure.circuit.positions:
-            own = np.sort(positions[chosen[positions]])
-            leaders.append(np.repeat(own[:1], len(own)))
-            followers.append(own)
-    nothing = np.zeros(0, int)
-    return tie(
-        net,
-        (np.concatenate([nothing, *leaders]), np.concatenate([nothing, *followers])),
+def tie_edges(net: Expanded, groups: Sequence[object]) -> Expanded:
+    blueprint, graph = net.structure.blueprint, net.structure.blueprint.graph
+    for group in groups:
+        check_ordered("tied edges", group)
+    leader, follower = _led([named_edges(graph, group) for group in groups])
+    layout, numbers = Layout(blueprint), {}
+    followers = layout.of_all_fields(follower)
+    fields = layout.by_vertex(lambda f: numbers.setdefault(f.edge_fields, len(numbers)))
+    form = np.stack(
+        [fields[layout.target], blueprint.sizes[layout.target], layout.width]
     )
+    if (differ := (form[:, leader] != form[:, follower]).any(0)).any():
+        first, other = (
+            graph.named(np.array([graph.sources.values[edge], layout.target[edge]]))
+            for edge in (leader[differ][0], follower[differ][0])
+        )
+        raise ValueError(
+            f"Cannot tie the edge {other} to {first}: tied edges need the same fields, "
+            "between nodes of the same sizes."
+        )
+    return _tie(net, layout.of_all_fields(leader), followers)
 
 
 def with_dropout(
@@ -93,8 +130,8 @@ def with_dropout(
             np.arange(graph.n_inputs, len(dropout)), graph.output_indices
         )
         dropout[hidden] = given = np.array([rates], float)
-    for rate in given[~((given >= 0) & (given < 1))]:
+    if len(wrong := given[~((given >= 0) & (given < 1))]):
         raise ValueError(
-            f"A dropout rate must be at least 0 and below 1, but got {rate}."
+            f"A dropout rate must be at least 0 and below 1, but got {wrong[0]}."
         )
     return replace(structure, blueprint=replace(structure.blueprint, dropout=dropout))

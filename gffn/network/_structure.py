@@ -7,20 +7,25 @@ Three arrangements of the parameters meet here.
 - The leaves hold the columns' entries without tied copies, split by shelf.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
-import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
 from ..compiler import Blueprint, Circuit, circuit_of
-from ..graph import Indices, digest
-from ._arrays import host, is_traced, join, on_device, put
+from ..graph import Indices, Ragged, digest, offsets
+from ._arrays import join, on_device, take
 
 FROZEN = -1
+
+
+def _inverse(permutation: Indices) -> Indices:
+    inverse = np.empty(len(permutation), np.int32)
+    inverse[permutation] = np.arange(len(permutation))
+    return inverse
 
 
 class Leaf(NamedTuple):
@@ -29,6 +34,7 @@ class Leaf(NamedTuple):
     shelf: int
     entries: Indices | slice
     """The entries of the column that it holds."""
+    size: int
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -99,6 +105,17 @@ class Structure:
             else self.shelf
         )
 
+    def nested(self, vertex: int, inner: Blueprint) -> "Structure":
+        """That of the network at a vertex, with the ties and shelves that lie in it."""
+        if self.is_plain:
+            return Structure(inner)
+        own = slice(*self.blueprint.param_starts[vertex : vertex + 2])
+        label = (
+            np.arange(own.start, own.stop) if self.owner is None else self.owner[own]
+        )
+        shelf = np.zeros_like(label) if self.shelf is None else self.shelf[own]
+        return Structure.of(inner, label, shelf)
+
     @cached_property
     def flat_positions(self) -> Indices:
         """The entries of the full vector that make up the flat vector."""
@@ -111,58 +128,94 @@ class Structure:
     def leaves(self) -> list[Leaf]:
         columns = self.circuit.columns
         if self.is_plain:
-            return [Leaf(c.name, i, 0, slice(None)) for i, c in enumerate(columns)]
+            return [
+                Leaf(c.name, i, 0, slice(None), c.size) for i, c in enumerate(columns)
+            ]
         leaves, owners, shelves = [], self.owners(), self.shelves()
         for number, positions in enumerate(self.circuit.positions):
             owned, shelf = owners[positions] == positions, shelves[positions]
-            for own in np.unique(shelf).tolist() or [0]:
+            for own in np.unique(shelf[owned]).tolist() if len(shelf) else [0]:
                 name = columns[number].name + (f"/{own}" if own > 0 else "")
-                leaves.append(
-                    Leaf(name, number, own, np.flatnonzero(owned & (shelf == own)))
-                )
+                entries = np.flatnonzero(owned & (shelf == own))
+                leaves.append(Leaf(name, number, own, entries, len(entries)))
         return leaves
 
     @cached_property
-    def flat_places(self) -> dict[str, Indices]:
-        """For each trainable leaf, the places of its entries in the flat vector."""
-        place = np.zeros(self.blueprint.n_params(), np.int32)
-        place[self.flat_positions] = np.arange(len(self.flat_positions))
-        trainable = (leaf for leaf in self.leaves if leaf.shelf != FROZEN)
-        return {leaf.name: place[self.positions_of(leaf)] for leaf in trainable}
+    def trainable(self) -> list[Leaf]:
+        return [leaf for leaf in self.leaves if leaf.shelf != FROZEN]
 
     def positions_of(self, leaf: Leaf) -> Indices:
         return self.circuit.positions[leaf.column][leaf.entries]
 
+    def _places_in(self, leaves: list[Leaf]) -> Indices:
+        """For each entry of the full vector that these hold, its place in them, joined."""
+        stored = join([*map(self.positions_of, leaves)], np.int64)
+        place = np.zeros(self.blueprint.n_params(), np.int32)
+        place[stored] = np.arange(len(stored))
+        return place if self.owner is None else place[self.owner]
+
+    @cached_property
+    def flat_order(self) -> Indices:
+        """For each entry of the flat vector, its place in the joined trainable leaves."""
+        return self._places_in(self.trainable)[self.flat_positions]
+
+    @cached_property
+    def flat_places(self) -> dict[str, Indices]:
+        """For each trainable leaf, the places of its entries in the flat vector."""
+        places = _inverse(self.flat_order)
+        starts = offsets([leaf.size for leaf in self.trainable])
+        return {
+            leaf.name: places[start : start + leaf.size]
+            for leaf, start in zip(self.trainable, starts[:-1], strict=True)
+        }
+
+    @cached_property
+    def _addresses(self) -> tuple[Indices, Indices]:
+        """Each entry's place in all the leaves, joined, and where each leaf starts."""
+        return self._places_in(self.leaves), offsets(
+            [leaf.size for leaf in self.leaves]
+        )
+
+    def locate(self, positions: Indices) -> Iterator[tuple[Leaf, Indices, Indices]]:
+        """Each leaf that holds some of the positions, which they are, and where in it."""
+        addresses, starts = self._addresses
+        address = addresses[positions]
+        holder = np.searchsorted(starts, address, "right") - 1
+        by_leaf = Ragged.grouped(holder, np.arange(len(positions)), 0)
+        for number in np.flatnonzero(by_leaf.lengths).tolist():
+            which = by_leaf[number]
+            yield self.leaves[number], which, address[which] - starts[number]
+
+    def read(
+        self, array_of: Callable[[Leaf], Any], positions: Indices, dtype: DTypeLike
+    ) -> Any:
+        """Some entries of the full vector, in time that the others do not add to."""
+        found = [*self.locate(positions)]
+        values = join([take(array_of(leaf), at) for leaf, _, at in found], dtype)
+        return take(values, _inverse(join([which for _, which, _ in found], np.int64)))
+
     @cached_property
     def _sources(self) -> list[tuple[list[Leaf], Indices | None]]:
-        """For each column its leaves, and where its entries are in their concatenation."""
-        groups: list[list[Leaf]] = [[] for _ in self.circuit.columns]
-        for leaf in self.leaves:
-            groups[leaf.column].append(leaf)
+        """For each column the leaves that it draws on, and its places in them, joined."""
         if self.is_plain:
-            return [(leaves, None) for leaves in groups]
-        place, owners = np.empty(self.blueprint.n_params(), np.int32), self.owners()
+            return [([leaf], None) for leaf in self.leaves]
         sources = []
-        for leaves, positions in zip(groups, self.circuit.positions, strict=True):
-            stored = np.concatenate([self.positions_of(leaf) for leaf in leaves])
-            place[stored] = np.arange(len(stored))
-            source = place[owners[positions]]
-            in_order = (source == np.arange(len(source))).all()
-            sources.append((leaves, None if in_order else source))
+        for number, positions in enumerate(self.circuit.positions):
+            leaves, place, start = [], np.empty(len(positions), np.int32), 0
+            for leaf, which, entries in self.locate(positions):
+                leaves.append(leaf)
+                place[which], start = start + entries, start + leaf.size
+            in_order = np.array_equal(place, np.arange(start))
+            leaves = leaves or [leaf for leaf in self.leaves if leaf.column == number]
+            sources.append((leaves, None if in_order else place))
         return sources
 
-    def columns(
-        self, params: Mapping[str, Any], frozen: Mapping[str, Any]
-    ) -> list[Any]:
+    def columns(self, array_of: Callable[[Leaf], Any]) -> list[Any]:
         columns = []
         for leaves, source in self._sources:
-            parts = [
-                (frozen if leaf.shelf == FROZEN else params)[leaf.name]
-                for leaf in leaves
-            ]
-            xp = jnp if is_traced(*parts) else np
-            column = parts[0] if len(parts) == 1 else xp.concatenate(parts)
-            columns.append(column if source is None else host(column)[source])
+            parts = [*map(array_of, leaves)]
+            column = parts[0] if len(parts) == 1 else join(parts, parts[0].dtype)
+            columns.append(column if source is None else take(column, source))
         return columns
 
     def store(self, columns: list[Any]) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -174,16 +227,15 @@ class Structure:
         return params, frozen
 
     def to_columns(self, full: Any) -> list[Any]:
-        return [host(full)[positions] for positions in self.circuit.positions]
+        return [take(full, positions) for positions in self.circuit.positions]
 
     @cached_property
     def column_order(self) -> Indices:
         """For each entry of the full vector, its place in the joined columns."""
-        positions = join(self.circuit.positions, np.int64)
-        return put(positions, positions, np.arange(len(positions))).astype(np.int32)
+        return _inverse(join(self.circuit.positions, np.int64))
 
     def to_full(self, columns: list[Any], dtype: DTypeLike) -> Any:
-        return join(columns, dtype)[self.column_order]
+        return take(join(columns, dtype), self.column_order)
 
 
 class Expanded(NamedTuple):

@@ -1,6 +1,7 @@
-"""Describes a network and its plan in words."""
+"""Describes a network and its plan in words and tables."""
 
 from collections import Counter
+from typing import TYPE_CHECKING
 
 import jax
 import numpy as np
@@ -16,7 +17,11 @@ from ..compiler import (
     plan_of,
 )
 from ..engine import planning_for, route
-from ._structure import Structure
+from ._parameters import weight_entries
+from ._structure import Expanded, Structure
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 
 class Text(str):
@@ -44,6 +49,23 @@ def headline(structure: Structure) -> str:
         "parameter": n_params,
     }
     return ", ".join(_count(number, noun) for noun, number in counts.items())
+
+
+def edge_table(net: Expanded) -> "pd.DataFrame":
+    import pandas as pd
+
+    graph = net.structure.blueprint.graph
+    sources, names = graph.sources, pd.Series(graph.names).array
+    positions, edge = weight_entries(net.structure.blueprint)
+    values, count = np.asarray(net.values)[positions].astype(float), len(sources.values)
+    uses = np.bincount(edge, minlength=count)
+    total, square = (
+        np.bincount(edge, values, count),
+        np.bincount(edge, values**2, count),
+    )
+    weight = np.select([uses == 1, uses > 1], [total, np.sqrt(square)], np.nan)
+    ends = {"source": names.take(sources.values), "target": names.take(sources.owners)}
+    return pd.DataFrame({**ends, "weight": weight})
 
 
 def _describe(task: Task) -> str | None:

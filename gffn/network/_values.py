@@ -3,9 +3,11 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import chain
 from typing import TYPE_CHECKING, Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
@@ -70,20 +72,17 @@ class NodeValues(Mapping[Name, Array]):
         """
         import pandas as pd
 
-        pairs = zip(self, self._widths.tolist(), strict=True)
-        columns = [label for pair in pairs for label in unit_labels(*pair)]
-        array = np.asarray(self.array, np.promote_types(self.array.dtype, np.float32))
+        labels = chain.from_iterable(map(unit_labels, self, self._widths.tolist()))
+        columns = pd.Index([*labels], dtype=object)
+        array = np.asarray(self.array, jnp.promote_types(self.array.dtype, np.float32))
         axes: list[Any] = [range(length) for length in array.shape[:-1]]
-        names: list[Any] = (
-            ["example"] * len(axes)
-            if len(axes) <= 1 + bool(self.row_labels)
-            else [None] * len(axes)
-        )
+        n_batch = len(axes) - (self.row_labels is not None)
+        names = ["example"] if n_batch == 1 else [f"axis {i}" for i in range(n_batch)]
         if self.row_labels is not None:
-            axes[-1], names[-1] = self.row_labels, "output"
-        index = pd.MultiIndex.from_product(axes, names=names) if axes else None
+            axes[-1], names = self.row_labels, [*names, "output"]
         index = (
-            index.get_level_values(0) if index is not None and len(axes) == 1 else index
+            pd.MultiIndex.from_product(axes, names=names) if axes else pd.RangeIndex(1)
         )
-        rows = array.reshape(int(np.prod(array.shape[:-1])), len(columns))
-        return pd.DataFrame(rows, index=index, columns=pd.Index(columns, dtype=object))
+        rows = array.reshape(len(index), len(columns))
+        flat = index.get_level_values(0) if len(axes) == 1 else index
+        return pd.DataFrame(rows, index=flat, columns=columns)

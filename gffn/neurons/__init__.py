@@ -12,6 +12,10 @@ from ._base import PerUnit as PerUnit
 from ._base import Shape as Shape
 from ._base import evolve as evolve
 from ._base import transfer_of as transfer_of
+from ._comparisons import Comparison as Comparison
+from ._comparisons import Noise as Noise
+from ._comparisons import WrongRuleError as WrongRuleError
+from ._comparisons import rule_comparisons as rule_comparisons
 from ._parameter_free import Add as Add
 from ._parameter_free import Concatenate as Concatenate
 from ._parameter_free import Multiply as Multiply
@@ -20,6 +24,7 @@ from ._parameter_free import Softmax as Softmax
 from ._perceptron import Perceptron as Perceptron
 from ._quadratic import DiagonalQuadratic as DiagonalQuadratic
 from ._quadratic import Quadratic as Quadratic
+from ._radial import RADIAL as RADIAL
 from ._radial import RBF as RBF
 from ._radial import HyperBF as HyperBF
 from ._reductions import REDUCTIONS as REDUCTIONS

@@ -13,12 +13,30 @@ from jaxtyping import Array
 from ._base import AbstractGeneralNeuron, Shape, evolve
 
 
+def _check_is_pure(module: Callable) -> None:
+    def is_impure(part: object) -> bool:
+        return isinstance(part, eqx.nn.Dropout | eqx.nn.StateIndex)
+
+    for part in jax.tree.leaves(module, is_impure):
+        if isinstance(part, eqx.nn.StateIndex):
+            raise ValueError(
+                "A neuron has no state, but the module has a stateful layer, such as "
+                "`BatchNorm`. Use one without, such as `LayerNorm` or `GroupNorm`."
+            )
+        if isinstance(part, eqx.nn.Dropout) and part.p and not part.inference:
+            raise ValueError(
+                "A neuron gets no key, but the module has a `Dropout` layer. Pass "
+                "`eqx.nn.inference_mode(module)`, and use `net.with_dropout`."
+            )
+
+
 class AutodiffNeuron(AbstractGeneralNeuron):
     """`module(*inputs)`, differentiated by JAX.
 
     The module gets one example: one array for each predecessor, in that predecessor's
     shape. It returns one array of any shape; a scalar becomes a vector of size 1. Its
     floating-point arrays are the neuron's parameters, in the order of its leaves.
+    It gets neither a key nor a state.
 
     >>> import gffn
     >>> gate = AutodiffNeuron(lambda a, b: a * jax.nn.sigmoid(b))
@@ -36,6 +54,7 @@ class AutodiffNeuron(AbstractGeneralNeuron):
                 "`AutodiffNeuron` takes a module or a function, but got "
                 f"{self.module!r}."
             )
+        _check_is_pure(self.module)
 
     def connect(self, input_shapes: tuple[Shape, ...]) -> Self:
         return evolve(self, input_shapes=input_shapes)
@@ -47,6 +66,11 @@ class AutodiffNeuron(AbstractGeneralNeuron):
         def one(x: Array) -> Array:
             spans = zip(starts, starts[1:], self.input_shapes, strict=False)
             y = module(*(x[start:stop].reshape(shape) for start, stop, shape in spans))
+            if not eqx.is_array_like(y) or jnp.iscomplexobj(y):
+                raise TypeError(
+                    "Its module must return one real array, but returns "
+                    f"{eqx.tree_pformat(y)}."
+                )
             return jnp.atleast_1d(y).astype(x.dtype)
 
         return jax.vmap(one)(x)

@@ -7,6 +7,7 @@ from jaxtyping import Array
 
 from ._base import AbstractEdgewiseNeuron, Parameter, Partials, PerEdge, PerUnit
 from ._samples import Samples, scatter, spread
+from ._saturation import GAUSSIAN_REACH, bounded, bounded_exp
 
 
 class GaussianBars(AbstractEdgewiseNeuron):
@@ -22,13 +23,17 @@ class GaussianBars(AbstractEdgewiseNeuron):
     log_width: Parameter = eqx.field(default=None, kw_only=True)
     reduction: str = eqx.field(static=True, default="sum", init=False, repr=False)
 
+    def _scaled(self, x: Array) -> tuple[Array, Array]:
+        """u = (x - centre) / s, and 1 / s."""
+        sharpness = bounded_exp(-self.log_width)
+        return bounded((x - self.centre) * sharpness, GAUSSIAN_REACH), sharpness
+
     def term(self, x: Array) -> Array:
-        u = (x - self.centre) * jnp.exp(-self.log_width)
+        u, _ = self._scaled(x)
         return self.weight * jnp.exp(-u * u / 2)
 
     def term_partials(self, x: Array) -> Partials:
-        sharpness = jnp.exp(-self.log_width)
-        u = (x - self.centre) * sharpness
+        u, sharpness = self._scaled(x)
         bump = jnp.exp(-u * u / 2)
         by_u = -self.weight * u * bump
         return by_u * sharpness, {

@@ -2,16 +2,18 @@
 
 import abc
 import copy
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, Self, TypeVar
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from ._reductions import REDUCTIONS
+from ._reindex import OldPlaces
 from ._transfers import TRANSFERS, as_transfer
 
 Shape = tuple[int, ...]
@@ -36,7 +38,20 @@ def transfer_of(neuron: "AbstractNeuron") -> Callable:
 
 def concatenate(inputs: Sequence[ArrayLike]) -> Float[Array, " fan_in"]:
     flat = [jnp.ravel(jnp.asarray(x)) for x in inputs]
-    return jnp.concatenate(flat) if flat else jnp.zeros(0)
+    if not flat:
+        return jnp.zeros(0)
+    return jnp.concatenate(flat, dtype=jnp.result_type(*flat, float))
+
+
+def _filled(neuron: Module, fields: Iterable[str]) -> Module:
+    """The neuron with arrays in these fields, none of which may be empty."""
+    values = {name: getattr(neuron, name) for name in fields}
+    if empty := [name for name, value in values.items() if value is None]:
+        raise ValueError(
+            f"This {type(neuron).__name__} has no `{empty[0]}` yet. A network "
+            "initialises its neurons, and `net.neuron(name)` gives one to call."
+        )
+    return evolve(neuron, **{name: jnp.asarray(a) for name, a in values.items()})
 
 
 class AbstractNeuron(eqx.Module):
@@ -66,13 +81,13 @@ class Draw(NamedTuple):
     """What an initial value may depend on. Each array has one entry per value."""
 
     noise: Float[Array, " values"]
-    """Independent draws of mean 0 and variance 1."""
+    """Random draws of mean 0 and variance 1."""
     fan_in: Float[Array, " values"]
     """The number of inputs of the unit, and 1 if it has none."""
     rest: Float[Array, " values"]
     """For an edge its source's resting output; for a unit the sum of its terms there."""
     deep: bool
-    """Whether the network is so deep that signals would fade or blow up in it."""
+    """Whether the network is so deep or narrow that signals would fade or blow up."""
 
 
 class PerEdge(NamedTuple):
@@ -141,14 +156,14 @@ class AbstractEdgewiseNeuron(AbstractNeuron):
         return 0.0
 
     def __call__(self, *inputs: ArrayLike) -> Float[Array, " size"]:
-        x = concatenate(inputs)
+        x, neuron = concatenate(inputs), _filled(self, self.parameters())
         reduction = REDUCTIONS[self.reduction]
-        terms = jnp.broadcast_to(self.term(x[None]), (self.size, len(x)))[..., None]
+        terms = jnp.broadcast_to(neuron.term(x[None]), (self.size, len(x)))[..., None]
         total = reduction.reduce(terms, None)[:, 0] if len(x) else reduction.empty
         if reduction.averages:
             total = total / max(len(x), 1)
         total = jnp.broadcast_to(jnp.asarray(total, terms.dtype), (self.size,))
-        return transfer_of(self)(self.combine(total, jnp.full_like(total, len(x))))
+        return transfer_of(self)(neuron.combine(total, jnp.full_like(total, len(x))))
 
 
 class AbstractGeneralNeuron(AbstractNeuron):
@@ -167,6 +182,15 @@ class AbstractGeneralNeuron(AbstractNeuron):
         self, fan_in: int, dtype: DTypeLike, key: PRNGKeyArray
     ) -> dict[str, Array]:
         """Initial parameters, by field. A field that is already set keeps its value."""
+        return {}
+
+    def reindex(self, old: OldPlaces) -> dict[str, np.ndarray]:
+        """The fields that have entries for each input, after an edit of its edges.
+
+        `old` has each input's former place, and -1 for a new one. The fields hold
+        NumPy labels here; return them moved, with -1 in new entries, which `init`
+        then fills. Without this, an edit must leave every field's shape as it is.
+        """
         return {}
 
     @abc.abstractmethod
@@ -189,8 +213,9 @@ class AbstractGeneralNeuron(AbstractNeuron):
         """The parameters' cotangents by field, summed over the batch, and `x_bar`."""
 
     def __call__(self, *inputs: ArrayLike) -> Array:
-        neuron = self.connect(tuple(map(jnp.shape, inputs)))
-        z = neuron.value(concatenate(inputs)[None])[0]
+        x, neuron = concatenate(inputs), self.connect(tuple(map(np.shape, inputs)))
+        fields = jax.eval_shape(lambda: neuron.init(len(x), x.dtype, jax.random.key(0)))
+        z = jnp.atleast_1d(_filled(neuron, fields).value(x[None])[0])
         return transfer_of(self)(z.ravel()).reshape(z.shape)
 
 
@@ -205,7 +230,7 @@ class AbstractRoutingNeuron(AbstractNeuron):
         """For each unit, the positions among the joined inputs that it adds up."""
 
     def __call__(self, *inputs: ArrayLike) -> Array:
-        routes = self.routes(tuple(map(jnp.shape, inputs)))
+        routes = self.routes(tuple(map(np.shape, inputs)))
         return concatenate(inputs)[routes].sum(-1)
 
 

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
+from ..graph import check_limit
 from ._base import AbstractGeneralNeuron, AbstractRoutingNeuron, Shape, evolve
 from ._reductions import product_of_others
 
@@ -20,18 +21,26 @@ def _fan_in(input_shapes: tuple[Shape, ...]) -> int:
     return sum(map(math.prod, input_shapes))
 
 
-def _aligned(input_shapes: tuple[Shape, ...]) -> np.ndarray:
-    """For each unit of the broadcast result, its position in each predecessor."""
-    ends = np.cumsum([math.prod(shape) for shape in input_shapes])
-    pieces = np.split(np.arange(_fan_in(input_shapes)), ends[:-1])
-    pieces = [p.reshape(shape) for p, shape in zip(pieces, input_shapes, strict=True)]
+def _broadcast(input_shapes: tuple[Shape, ...]) -> Shape:
+    distinct = [*dict.fromkeys(input_shapes)]
     try:
-        return np.stack(np.broadcast_arrays(*pieces), -1)
+        return jnp.broadcast_shapes(*distinct)
     except ValueError:
-        shapes = ", ".join(map(str, dict.fromkeys(input_shapes)))
+        shapes = ", ".join(map(str, distinct))
         raise ValueError(
             f"Its predecessors' shapes do not broadcast together: {shapes}."
         ) from None
+
+
+def _aligned(input_shapes: tuple[Shape, ...]) -> np.ndarray:
+    """For each unit of the broadcast result, its position in each predecessor."""
+    shape = _broadcast(input_shapes)
+    check_limit("units", math.prod(shape))
+    check_limit("connections between units", math.prod(shape) * len(input_shapes))
+    ends = np.cumsum([*map(math.prod, input_shapes)])
+    pieces = np.split(np.arange(_fan_in(input_shapes)), ends[:-1])
+    pieces = [p.reshape(own) for p, own in zip(pieces, input_shapes, strict=True)]
+    return np.stack([np.broadcast_to(p, shape) for p in pieces], -1)
 
 
 class Add(AbstractRoutingNeuron):

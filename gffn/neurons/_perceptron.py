@@ -1,10 +1,11 @@
 """The weighted sum, and its variants with other reductions."""
 
+import math
 from collections.abc import Callable
 
 import equinox as eqx
-import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 from jaxtyping import Array
 
 from ._base import (
@@ -17,6 +18,11 @@ from ._base import (
 )
 from ._samples import Samples, spread, standardising_weights
 from ._transfers import TransferLike, as_transfer, start_of
+
+
+def summed_weight(transfer: Callable, draw: Draw) -> Array:
+    """Weights whose sum over a unit's inputs has the spread that `transfer` wants."""
+    return start_of(transfer, draw.deep).gain * draw.noise / draw.fan_in**0.5
 
 
 class Perceptron(AbstractEdgewiseNeuron):
@@ -32,8 +38,8 @@ class Perceptron(AbstractEdgewiseNeuron):
       `"mean"`, `"product"`, `"max"`, `"min"`, `"maxabs"` or `"median"`.
     - `weight`, `bias`: parameters to keep, of shapes `[size, fan_in]` and `[size]`.
 
-    >>> unit = Perceptron(1, "relu", weight=jnp.array([[1.0, 2.0]]), bias=jnp.ones(1))
-    >>> unit(jnp.array([3.0, 4.0])).tolist()
+    >>> unit = Perceptron(1, "relu", weight=np.array([[1.0, 2.0]]), bias=np.ones(1))
+    >>> unit(np.array([3.0, 4.0])).tolist()
     [12.0]
     """
 
@@ -78,14 +84,15 @@ class Perceptron(AbstractEdgewiseNeuron):
 
     def _new_weight(self, draw: Draw) -> Array:
         if self.reduction == "product":  # one small factor would silence all the rest
-            return jnp.sign(draw.noise) * jnp.exp(0.1 * draw.noise)
-        power = {"sum": -0.5, "mean": 0.5}.get(self.reduction, 0.0)
-        return start_of(self.transfer, draw.deep).gain * draw.noise * draw.fan_in**power
+            return (2 * (draw.noise > 0) - 1) * math.e ** (0.1 * draw.noise)
+        # A mean divides by the fan-in, and the other reductions pick a single term.
+        power = {"sum": 0.0, "mean": 1.0}.get(self.reduction, 0.5)
+        weight = summed_weight(self.transfer, draw)
+        return weight * draw.fan_in**power if power else weight
 
-    def _new_bias(self, draw: Draw) -> Array:
+    def _new_bias(self, draw: Draw) -> ArrayLike:
         shift = {"sum": draw.rest, "mean": draw.rest / draw.fan_in}
-        point = start_of(self.transfer, draw.deep).point
-        return point - shift.get(self.reduction, jnp.zeros_like(draw.rest))
+        return start_of(self.transfer, draw.deep).point - shift.get(self.reduction, 0.0)
 
     def resting_output(self, deep: bool) -> float:
         return start_of(self.transfer, deep).output

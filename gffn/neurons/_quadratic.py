@@ -19,8 +19,10 @@ from ._base import (
     PerUnit,
     check_size,
 )
+from ._perceptron import summed_weight
+from ._reindex import OldPlaces, follow, follow_triangle
 from ._samples import Samples, scatter, standardising_weights
-from ._transfers import TransferLike, as_transfer
+from ._transfers import TransferLike, as_transfer, start_of
 
 
 def _linear_start(
@@ -75,9 +77,12 @@ class DiagonalQuadratic(AbstractEdgewiseNeuron):
     def parameters(self) -> dict[str, PerEdge | PerUnit]:
         return {
             "quadratic": PerEdge(lambda draw: 0.0),
-            "weight": PerEdge(lambda draw: draw.noise / draw.fan_in**0.5),
-            "bias": PerUnit(lambda draw: -draw.rest),
+            "weight": PerEdge(lambda draw: summed_weight(self.transfer, draw)),
+            "bias": PerUnit(lambda d: start_of(self.transfer, d.deep).point - d.rest),
         }
+
+    def resting_output(self, deep: bool) -> float:
+        return start_of(self.transfer, deep).output
 
     def adapt(self, x: Samples, rng: np.random.Generator) -> dict[str, np.ndarray]:
         return _linear_start(self.weight, x, rng)
@@ -122,6 +127,12 @@ class Quadratic(AbstractGeneralNeuron):
             "quadratic": jnp.zeros((self.size, fan_in * (fan_in + 1) // 2), dtype),
             "weight": weight,
             "bias": jnp.zeros(self.size, dtype),
+        }
+
+    def reindex(self, old: OldPlaces) -> dict[str, np.ndarray]:
+        return {
+            "quadratic": follow_triangle(self.quadratic, self.weight.shape[1], old, 0),
+            "weight": follow(self.weight, old),
         }
 
     def matrix(self) -> Float[Array, "size fan_in fan_in"]:

@@ -19,28 +19,59 @@ from ._base import (
     PerUnit,
     check_size,
 )
+from ._reindex import OldPlaces, follow
 from ._samples import Samples, reach, scatter, spread
+from ._saturation import bounded, bounded_exp, ceiling
 from ._transfers import Transfer
+
+# Functions of the squared distance q = r^2, which unlike r is smooth at the centre.
+
+
+def _gaussian(q: Array) -> Array:
+    return jnp.exp(-q / 2)
+
+
+def _gaussian_slope(q: Array, y: Array) -> Array:
+    return -y / 2
+
+
+def _multiquadric(q: Array) -> Array:
+    return jnp.sqrt(1 + q)
+
+
+def _multiquadric_slope(q: Array, y: Array) -> Array:
+    return 0.5 / y
+
+
+def _inverse(q: Array) -> Array:
+    return 1 / jnp.sqrt(1 + q)
+
+
+def _inverse_slope(q: Array, y: Array) -> Array:
+    return -(y**3) / 2
 
 
 def _log_or_zero(q: Array) -> Array:
     return jnp.log(jnp.where(q == 0, 1, q))
 
 
-# Functions of the squared distance q = r^2, which unlike r is smooth at the centre.
+def _thin_plate(q: Array) -> Array:
+    return q * _log_or_zero(q) / 2
+
+
+def _thin_plate_slope(q: Array, y: Array) -> Array:
+    # It is infinite at the centre, but there it multiplies x - centre = 0 and the true
+    # derivative is 0, so any finite value is right.
+    return (1 + _log_or_zero(q)) / 2
+
+
 RADIAL = {
     name: Transfer(f"radial {name}", function, slope)
     for name, function, slope in [
-        ("gaussian", lambda q: jnp.exp(-q / 2), lambda q, y: -y / 2),
-        ("multiquadric", lambda q: jnp.sqrt(1 + q), lambda q, y: 0.5 / y),
-        ("inverse_multiquadric", lambda q: (1 + q) ** -0.5, lambda q, y: -(y**3) / 2),
-        # r^2 log r. Its slope in q is infinite at the centre, but there it multiplies
-        # x - centre = 0 and the true derivative is 0, so any finite value is right.
-        (
-            "thin_plate",
-            lambda q: q * _log_or_zero(q) / 2,
-            lambda q, y: (1 + _log_or_zero(q)) / 2,
-        ),
+        ("gaussian", _gaussian, _gaussian_slope),
+        ("multiquadric", _multiquadric, _multiquadric_slope),
+        ("inverse_multiquadric", _inverse, _inverse_slope),
+        ("thin_plate", _thin_plate, _thin_plate_slope),
     ]
 }
 
@@ -97,27 +128,34 @@ class RBF(AbstractEdgewiseNeuron):
         self.centre = centre
         self.log_width = log_width
 
-    def _precision(self) -> Array:
-        return jnp.exp(-2 * self.log_width)
+    def _sharpness(self) -> Array:
+        return bounded_exp(-self.log_width)
+
+    def _offset(self, x: Array) -> Array:
+        d = x - self.centre
+        return bounded(d * self._sharpness() if self.width == "input" else d)
 
     def term(self, x: Array) -> Array:
-        square = (x - self.centre) ** 2
-        return square * self._precision() if self.width == "input" else square
+        return self._offset(x) ** 2
 
     def term_partials(self, x: Array) -> Partials:
-        by_x = 2 * (x - self.centre)
+        u = self._offset(x)
         if self.width == "unit":
-            return by_x, {"centre": -by_x}
-        by_x = by_x * self._precision()
-        return by_x, {"centre": -by_x, "log_width": -2 * self.term(x)}
+            return 2 * u, {"centre": -2 * u}
+        by_x = 2 * u * self._sharpness()
+        return by_x, {"centre": -by_x, "log_width": -2 * u * u}
 
     def combine(self, total: Array, fan_in: Array) -> Array:
-        return total * self._precision() if self.width == "unit" else total
+        if self.width == "input":
+            return total
+        return bounded(total * self._sharpness() ** 2, ceiling(total))
 
     def combine_partials(self, total: Array, fan_in: Array) -> Partials:
         if self.width == "input":
             return 1.0, {}
-        return self._precision(), {"log_width": -2 * self.combine(total, fan_in)}
+        q = self.combine(total, fan_in)
+        by_total = jnp.where(q >= ceiling(q), 0, self._sharpness() ** 2)
+        return by_total, {"log_width": -2 * q}
 
     def parameters(self) -> dict[str, PerEdge | PerUnit]:
         # Squared distances grow with the fan-in, and so must the squared width.
@@ -171,10 +209,16 @@ class HyperBF(AbstractGeneralNeuron):
             "factor": jnp.tile(factor, (self.size, 1, 1)),
         }
 
+    def reindex(self, old: OldPlaces) -> dict[str, np.ndarray]:
+        return {
+            "centre": follow(self.centre, old),
+            "factor": follow(self.factor, old, 2),
+        }
+
     def _offsets(self, x: Array) -> tuple[Array, Array]:
         """`d = x - centre` and `v = factor @ d`, each `[size, fan_in, batch]`."""
-        d = x.T[None] - self.centre[..., None]
-        return d, self.factor @ d
+        d = bounded(x.T[None] - self.centre[..., None])
+        return d, bounded(self.factor @ d)
 
     def value(self, x: Array) -> Array:
         _, v = self._offsets(x)

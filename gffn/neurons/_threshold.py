@@ -14,6 +14,7 @@ from ._base import (
     PerEdge,
     PerUnit,
 )
+from ._perceptron import summed_weight
 from ._samples import Samples, scatter, standardising_weights
 from ._transfers import TransferLike, as_transfer, start_of
 
@@ -52,8 +53,8 @@ class VectorThreshold(AbstractEdgewiseNeuron):
 
     def parameters(self) -> dict[str, PerEdge | PerUnit]:
         def weight(draw: Draw) -> Array:
-            gain = start_of(self.transfer, False).gain
-            return gain * draw.noise / draw.fan_in**0.5
+            # Without a bias, a unit cannot move to where a deep network would want it.
+            return summed_weight(self.transfer, draw._replace(deep=False))
 
         def threshold(draw: Draw) -> Array:
             return draw.rest + (0.0 if draw.deep else 0.5) * draw.noise

@@ -10,6 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
+from ._saturation import GAUSSIAN_REACH, bounded
+
 
 class Start(NamedTuple):
     """Where a new unit sits on its transfer function."""
@@ -30,6 +32,7 @@ class Transfer(eqx.Module):
     - `name`: what summaries and files call it.
     - `function`: maps `z` to `y`.
     - `slope`: maps `z` and `y` to dy/dz. A slope that needs only `y` saves memory.
+    - `start`, `deep_start`: where new perceptrons sit on the function.
     """
 
     name: str = eqx.field(static=True)
@@ -80,16 +83,92 @@ def start_of(transfer: Callable, deep: bool) -> Start:
     return (deep and transfer.deep_start) or transfer.start
 
 
+# The rules have names, as a network with a lambda in it could not be pickled.
+
+
+def _identity(z: Array) -> Array:
+    return z
+
+
+def _identity_slope(z: Array, y: Array) -> Array:
+    return jnp.ones_like(y)
+
+
+def _tanh(z: Array) -> Array:
+    return jnp.tanh(z)
+
+
+def _tanh_slope(z: Array, y: Array) -> Array:
+    return (1 - y) * (1 + y)
+
+
+def _logistic(z: Array) -> Array:
+    return jax.nn.sigmoid(z)
+
+
+def _logistic_slope(z: Array, y: Array) -> Array:
+    return y * (1 - y)
+
+
+def _softsign(z: Array) -> Array:
+    return jax.nn.soft_sign(z)
+
+
+def _softsign_slope(z: Array, y: Array) -> Array:
+    return (1 - jnp.abs(y)) ** 2
+
+
+def _relu(z: Array) -> Array:
+    return jax.nn.relu(z)
+
+
+def _relu_slope(z: Array, y: Array) -> Array:
+    return (y > 0).astype(y.dtype)  # 0 at the kink, as in JAX
+
+
+def _gelu(z: Array) -> Array:
+    return jax.nn.gelu(z)
+
+
 def _gelu_slope(z: Array, y: Array) -> Array:
     # y = z (1 + t) / 2 with t = tanh(c (z + a z^3)), as in `jax.nn.gelu`.
     c, a = math.sqrt(2 / math.pi), 0.044715
+    z = bounded(z, GAUSSIAN_REACH)
     t = jnp.tanh(c * (z + a * z**3))
     return (1 + t) / 2 + z * (1 - t * t) * c * (1 + 3 * a * z * z) / 2
+
+
+def _silu(z: Array) -> Array:
+    return jax.nn.silu(z)
 
 
 def _silu_slope(z: Array, y: Array) -> Array:
     s = jax.nn.sigmoid(z)
     return s + y * (1 - s)
+
+
+def _softplus(z: Array) -> Array:
+    return jax.nn.softplus(z)
+
+
+def _softplus_slope(z: Array, y: Array) -> Array:
+    return -jnp.expm1(-y)
+
+
+def _sine(z: Array) -> Array:
+    return jnp.sin(z)
+
+
+def _sine_slope(z: Array, y: Array) -> Array:
+    return jnp.cos(z)
+
+
+def _gaussian(z: Array) -> Array:
+    return jnp.exp(-z * z / 2)
+
+
+def _gaussian_slope(z: Array, y: Array) -> Array:
+    return -z * y
 
 
 # A deep network keeps its signal if every unit starts where its function is steepest,
@@ -101,41 +180,46 @@ _HE = Start(gain=math.sqrt(2))
 TRANSFERS = {
     transfer.name: transfer
     for transfer in [
-        Transfer("identity", lambda z: z, lambda z, y: jnp.ones_like(y)),
-        Transfer("tanh", jnp.tanh, lambda z, y: (1 - y) * (1 + y)),
+        Transfer("identity", _identity, _identity_slope),
+        Transfer("tanh", _tanh, _tanh_slope),
         Transfer(
             "logistic",
-            jax.nn.sigmoid,
-            lambda z, y: y * (1 - y),
+            _logistic,
+            _logistic_slope,
             Start(0.0, 0.5, 2.0),
             Start(0.0, 0.5, 4.0),
         ),
-        Transfer("softsign", jax.nn.soft_sign, lambda z, y: (1 - jnp.abs(y)) ** 2),
-        Transfer(
-            "relu",
-            jax.nn.relu,
-            lambda z, y: (y > 0).astype(y.dtype),  # 0 at the kink, as in JAX
-            _HE,
-            Start(1.0, 1.0, 1.0),
-        ),
-        Transfer("gelu", jax.nn.gelu, _gelu_slope, _HE, Start(1.41, 1.2980, 0.8858)),
-        Transfer("silu", jax.nn.silu, _silu_slope, _HE, Start(2.4, 2.2004, 0.9092)),
+        Transfer("softsign", _softsign, _softsign_slope),
+        Transfer("relu", _relu, _relu_slope, _HE, Start(1.0, 1.0, 1.0)),
+        Transfer("gelu", _gelu, _gelu_slope, _HE, Start(1.41, 1.2980, 0.8858)),
+        Transfer("silu", _silu, _silu_slope, _HE, Start(2.4, 2.2004, 0.9092)),
         Transfer(
             "softplus",
-            jax.nn.softplus,
-            lambda z, y: -jnp.expm1(-y),
+            _softplus,
+            _softplus_slope,
             Start(0.0, math.log(2), math.sqrt(2)),
             Start(6.0, 6.0025, 1.0),
         ),
-        Transfer("sine", jnp.sin, lambda z, y: jnp.cos(z)),
+        Transfer("sine", _sine, _sine_slope),
         Transfer(
             "gaussian",
-            lambda z: jnp.exp(-z * z / 2),
-            lambda z, y: -z * y,
+            _gaussian,
+            _gaussian_slope,
             Start(0.0, 1.0, 1.0),
             Start(1.0, math.exp(-0.5), math.exp(0.5)),
         ),
     ]
+}
+_JAX_FUNCTIONS = {
+    "identity": jax.nn.identity,
+    "tanh": jnp.tanh,
+    "logistic": jax.nn.sigmoid,
+    "softsign": jax.nn.soft_sign,
+    "relu": jax.nn.relu,
+    "gelu": jax.nn.gelu,
+    "silu": jax.nn.silu,
+    "softplus": jax.nn.softplus,
+    "sine": jnp.sin,
 }
 _SYNONYMS = {"linear": "identity", "sigmoid": "logistic", "sin": "sine"}
 
@@ -154,8 +238,9 @@ def as_transfer(transfer: TransferLike) -> Callable:
         return TRANSFERS[name]
     if isinstance(transfer, list | tuple):
         return UnitTransfers(tuple(map(as_transfer, transfer)))
-    if not callable(transfer):
+    if not callable(transfer) or isinstance(transfer, type):
         raise TypeError(
             f"A transfer function must be a name or a callable, but got {transfer!r}."
         )
-    return next((t for t in TRANSFERS.values() if t.function is transfer), transfer)
+    known = (name for name, same in _JAX_FUNCTIONS.items() if same is transfer)
+    return TRANSFERS.get(next(known, ""), transfer)

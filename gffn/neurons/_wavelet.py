@@ -19,7 +19,9 @@ from ._base import (
     check_size,
 )
 from ._reductions import product_of_others
+from ._reindex import OldPlaces, follow, follow_triangle
 from ._samples import Samples, reach, scatter, spread
+from ._saturation import GAUSSIAN_REACH, bounded, bounded_exp
 
 
 def _check_mother(mother: str) -> None:
@@ -86,13 +88,17 @@ class Wavelet(AbstractEdgewiseNeuron):
         self.translation = translation
         self.log_dilation = log_dilation
 
+    def _coordinates(self, x: Array) -> tuple[Array, Array]:
+        """The dilation, and u."""
+        dilation = bounded_exp(self.log_dilation)
+        return dilation, bounded(dilation * (x - self.translation), GAUSSIAN_REACH)
+
     def term(self, x: Array) -> Array:
-        u = jnp.exp(self.log_dilation) * (x - self.translation)
+        _, u = self._coordinates(x)
         return _factor(u)[0] if self.mother == "product" else u * u
 
     def term_partials(self, x: Array) -> Partials:
-        dilation = jnp.exp(self.log_dilation)
-        u = dilation * (x - self.translation)
+        dilation, u = self._coordinates(x)
         by_u = _factor(u)[1] if self.mother == "product" else 2 * u
         by_x = by_u * dilation
         return by_x, {"translation": -by_x, "log_dilation": by_u * u}
@@ -144,6 +150,13 @@ class RotatedWavelet(AbstractGeneralNeuron):
             "skew": jnp.zeros((self.size, fan_in * (fan_in - 1) // 2), dtype),
         }
 
+    def reindex(self, old: OldPlaces) -> dict[str, np.ndarray]:
+        return {
+            "translation": follow(self.translation, old),
+            "log_dilation": follow(self.log_dilation, old),
+            "skew": follow_triangle(self.skew, self.translation.shape[1], old, 1),
+        }
+
     def _antisymmetric(self) -> Float[Array, "size fan_in fan_in"]:
         fan_in = self.translation.shape[1]
         upper = jnp.zeros((self.size, fan_in, fan_in), self.skew.dtype)
@@ -162,9 +175,9 @@ class RotatedWavelet(AbstractGeneralNeuron):
 
     def _coordinates(self, x: Array) -> tuple[Array, Array, Array]:
         """The dilations, `d = x - translation` and `u`, as `[size, fan_in, batch]`."""
-        dilation = jnp.exp(self.log_dilation)[..., None]
-        d = x.T[None] - self.translation[..., None]
-        return dilation, d, (dilation * self.rotation()) @ d
+        dilation = bounded_exp(self.log_dilation)[..., None]
+        d = bounded(x.T[None] - self.translation[..., None])
+        return dilation, d, bounded((dilation * self.rotation()) @ d, GAUSSIAN_REACH)
 
     def _psi(self, u: Array) -> tuple[Array, Array]:
         """psi(u) and its gradient."""

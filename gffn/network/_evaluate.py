@@ -1,0 +1,62 @@
+"""Hands a network and its input to the engine."""
+
+import math
+from functools import partial
+from typing import Literal
+
+import jax
+import jax.numpy as jnp
+import jax.random as jr
+import numpy as np
+from jaxtyping import Array, PRNGKeyArray
+
+from ..engine import Point, evaluate, route
+from ..neurons import evolve
+from ._packed import AbstractPacked
+
+
+def _result_dtype(net: AbstractPacked, x: Array) -> np.dtype:
+    if jnp.iscomplexobj(x):
+        raise TypeError("The network takes real numbers, but got complex ones.")
+    if jax.typeof(x).weak_type or not jnp.issubdtype(x.dtype, jnp.floating):
+        return net.dtype
+    has_params = bool(net.params or net.frozen)
+    return jnp.promote_types(net.dtype, x.dtype) if has_params else x.dtype
+
+
+def point_of(
+    net: AbstractPacked, x: Array, key: PRNGKeyArray | None = None
+) -> tuple[Point, np.dtype]:
+    """The engine's operands for `x` of shape `[..., inputs]`, and the result's dtype."""
+    dtype = _result_dtype(net, x)
+    # Half precision is for storage; sums and deep chains need float32.
+    working = jnp.promote_types(dtype, jnp.float32)
+    net = evolve(net, frozen=jax.lax.stop_gradient(net.frozen))
+    columns = [jnp.asarray(column).astype(working) for column in net._columns()]
+    x = x.reshape(math.prod(x.shape[:-1]), x.shape[-1]).astype(working)
+    rates = net.structure.circuit.dropout
+    if key is None or not rates.any():
+        return Point(columns, x, None), dtype
+    keep = np.append(1 - rates, 1).astype(working)[None]
+    scale = jr.bernoulli(key, keep, (len(x), keep.size)).astype(working) / keep
+    return Point(columns, x * scale[:, : x.shape[1]], scale), dtype
+
+
+@partial(jax.jit, static_argnums=3)
+@jax.named_scope("gffn.Network")
+def values_at(
+    net: AbstractPacked,
+    x: Array,
+    key: PRNGKeyArray | None,
+    which: Literal["outputs", "nodes", "rows"],
+) -> Array:
+    """The units of the outputs, of all inputs and nodes, or of the inlined circuit."""
+    circuit = net.structure.circuit
+    exits = {
+        "outputs": circuit.exits,
+        "nodes": circuit.ports.values,
+        "rows": np.arange(circuit.n_rows),
+    }
+    point, dtype = point_of(net, x, key)
+    y = evaluate(route(net.structure.blueprint, exits[which]), point)
+    return y.reshape(*x.shape[:-1], y.shape[-1]).astype(dtype)
