@@ -1,0 +1,369 @@
+"""`fit` with Optax, against hand-written loops and closed forms."""
+
+import os
+import socket
+import subprocess
+import sys
+from functools import partial
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import jax.random as jr
+import numpy as np
+import optax
+import pandas as pd
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+import gffn
+from gffn.train import _loop
+
+KEY = jr.key(0)
+XS = np.random.default_rng(0).normal(size=(22, 2))
+YS = np.sin(XS[:, 0]) * XS[:, 1]
+LABELS = np.arange(22) % 5 % 3
+WEIGHTS = np.arange(22.0) % 4
+ADAM = optax.adam(1e-2)
+
+
+def hidden():
+    return gffn.mlp([2, 4, 1], key=KEY)
+
+
+def linear(outputs=1):
+    return gffn.mlp([2, outputs], key=KEY)
+
+
+def error(net, ys=YS):
+    return np.mean((np.asarray(net(XS))[:, 0] - ys) ** 2)
+
+
+def assert_same(a, b, atol=1e-12):
+    assert_allclose(a.flat_params(), b.flat_params(), atol=atol, rtol=0)
+
+
+@pytest.mark.parametrize("optimizer", [ADAM, optax.rprop(1e-2), optax.lbfgs()])
+def test_follows_a_hand_written_loop(optimizer):
+    def loss(w):
+        units = w[:12].reshape(4, 3)
+        h = jnp.tanh(XS @ units[:, :2].T + units[None, :, 2])
+        return jnp.mean((h @ w[12:16] + w[16] - YS) ** 2)
+
+    @jax.jit
+    def step(w, state):
+        value, grad = jax.value_and_grad(loss)(w)
+        updates, state = optax.with_extra_args_support(optimizer).update(
+            grad, state, w, value=value, grad=grad, value_fn=loss
+        )
+        return w + updates, state, value
+
+    w, losses = hidden().flat_params(), []
+    state = jax.tree.map(np.asarray, jax.jit(optimizer.init)(w))
+    for _ in range(8):
+        w, state, value = step(w, state)
+        losses.append(value)
+    result = gffn.fit(hidden(), XS, YS, optimizer=optimizer, epochs=8)
+    assert_allclose(result.net.flat_params(), w, atol=1e-9)
+    assert_allclose(result.history.loss, losses, rtol=1e-9)
+    assert result.history.validation_loss is None
+    assert result.stop is gffn.Stop.EPOCHS
+
+    first = gffn.fit(hidden(), XS, YS, optimizer=optimizer, epochs=3)
+    rest = gffn.fit(first.net, XS, YS, optimizer=optimizer, epochs=5, state=first.state)
+    assert_same(rest.net, result.net, 1e-9)
+
+
+def test_a_line_search_resumed_on_other_data_forgets_its_cached_loss():
+    fit = partial(gffn.fit, optimizer=optax.lbfgs(), epochs=3)
+    first = fit(hidden(), XS, YS)
+    second = fit(first.net, XS, -YS, state=first.state)
+    assert_allclose(second.history.loss[0], error(first.net, -YS))
+
+
+def test_each_epoch_sees_each_example_once_in_a_new_order():
+    # On one-hot inputs, a weight changes only when its own example is seen.
+    net = gffn.mlp([7, 1], key=KEY).with_flat_params(np.zeros(8)).freeze(fields="bias")
+    fit = partial(gffn.fit, net, np.eye(7), np.ones(7), optimizer=optax.sgd(0.25))
+
+    def shrinkage(epochs, key):
+        result = fit(epochs=epochs, batch_size=3, key=key)
+        return 1 - np.asarray(result.net.flat_params()), result.history.loss
+
+    once, loss = shrinkage(1, KEY)
+    assert_allclose(np.sort(once), [1 - 0.5 / 1] + [1 - 0.5 / 3] * 6)
+    assert_allclose(loss, [1])
+    assert_array_equal(shrinkage(1, KEY)[0], once)
+    assert len({shrinkage(1, jr.key(seed))[0].argmin() for seed in range(6)}) > 1
+    assert not np.allclose(shrinkage(6, KEY)[0], once**6)
+
+
+def first_loss(net, ys, **options):
+    return gffn.fit(net, XS, ys, epochs=1, **options).history.loss[0]
+
+
+def test_cross_entropy_with_labels_one_hot_rows_and_weights():
+    net = linear(3)
+    logits = np.asarray(net(XS))
+    losses = np.log(np.exp(logits).sum(1)) - logits[np.arange(22), LABELS]
+    loss = partial(first_loss, net, loss="cross_entropy")
+    for ys in LABELS, LABELS[:, None] * 1.0, pd.Series(LABELS), np.eye(3)[LABELS]:
+        assert_allclose(loss(ys), losses.mean())
+        assert_allclose(
+            loss(ys, weights=WEIGHTS, class_weights={2: 5}),
+            np.average(losses, weights=WEIGHTS * np.where(LABELS == 2, 5, 1)),
+        )
+    by_class = [losses[label == LABELS].mean() for label in range(3)]
+    assert_allclose(loss(LABELS, class_weights="balanced"), np.mean(by_class))
+
+
+def test_cross_entropy_with_one_logit():
+    net, ys = linear(), LABELS == 1
+    losses = np.log1p(np.exp(np.where(ys, -1, 1) * np.asarray(net(XS))[:, 0]))
+    assert_allclose(
+        first_loss(net, ys, loss="cross_entropy", class_weights=[1, 3]),
+        np.average(losses, weights=1 + 2 * ys),
+    )
+
+
+def test_own_losses():
+    net = linear()
+    errors = np.abs(np.asarray(net(XS))[:, 0] - YS)
+    each = first_loss(net, YS, loss=lambda p, y: abs(p - y), weights=WEIGHTS)
+    assert_allclose(each, np.average(errors, weights=WEIGHTS))
+    assert_allclose(
+        first_loss(net, YS, loss=lambda p, y: abs(p - y).max()), errors.max()
+    )
+
+
+def test_early_stopping_returns_the_best_network_and_its_state():
+    net = linear().with_flat_params(np.zeros(3))
+    ys = XS @ [1.0, -1.0]
+    # On its way to the training targets, the network passes those of the validation.
+    result = gffn.fit(net, XS, ys, validation=(XS, ys / 4), patience=5, epochs=500)
+    losses = result.history.validation_loss
+    best = losses.argmin() + 1
+    assert result.stop is gffn.Stop.PATIENCE
+    assert best > 5 and len(losses) == best + 5
+    assert_allclose(error(result.net, ys / 4), losses.min())
+    assert result.state[0].count == best
+    frame = result.history.to_frame()
+    assert frame.validation_loss.idxmin() == best
+    assert_array_equal(frame.loss, result.history.loss)
+
+
+def test_nan_stops_the_run_and_keeps_the_last_good_network():
+    # The loss is the root of the bias, which each step lowers until it is negative.
+    net = linear().with_flat_params(np.array([0, 0, 2.0]))
+    biases = [2.0]
+    while biases[-1] > 0:
+        biases.append(biases[-1] - 0.5 / biases[-1] ** 0.5)
+
+    def root(outputs, targets):
+        return jnp.sqrt(outputs)
+
+    for epochs in (
+        100,
+        len(biases) - 1,
+    ):  # in the second run, the last step is the bad one
+        with pytest.warns(RuntimeWarning, match="NaN"):
+            result = gffn.fit(
+                net, 0 * XS, YS, optimizer=optax.sgd(1.0), loss=root, epochs=epochs
+            )
+        assert result.stop is gffn.Stop.NOT_FINITE
+        assert_allclose(result.net.flat_params(), [0, 0, biases[-2]])
+        assert_allclose(result.history.loss, np.sqrt(biases[:-1]))
+
+
+def test_frozen_values_survive_weight_decay():
+    net = hidden().freeze("h1")
+    after = gffn.fit(net, XS, YS, optimizer=optax.adamw(0.1, weight_decay=0.5)).net
+    assert_array_equal(after.neuron("h1").weight, net.neuron("h1").weight)
+    assert (after.flat_params() != net.flat_params()).all()
+
+
+def test_state_is_carried_across_an_edit():
+    first = gffn.fit(hidden(), XS, YS, optimizer=ADAM, epochs=8)
+    grown = first.net.add_edges([("x", "y")])
+    with pytest.raises(ValueError, match="carry_state"):
+        gffn.fit(grown, XS, YS, optimizer=ADAM, state=first.state)
+    state = gffn.carry_state(first.state, grown, ADAM)
+    second = gffn.fit(grown, XS, YS, optimizer=ADAM, epochs=8, state=state)
+    assert second.state[0].count == 16
+    assert_allclose(second.history.loss[0], error(first.net))
+
+
+def test_dropout_is_drawn_anew_in_training_and_is_off_in_validation():
+    net = hidden().with_dropout(0.5)
+    fit = partial(gffn.fit, net, XS, YS, optimizer=optax.sgd(0.0), validation=(XS, YS))
+    history = fit(epochs=5, key=KEY).history
+    assert len(set(history.loss)) == 5
+    assert_allclose(history.validation_loss, error(net))
+    with pytest.raises(ValueError, match="dropout"):
+        fit()
+
+
+def test_tables_and_dicts_are_matched_by_name():
+    net = gffn.from_edges([("a", "u"), ("b", "v")], key=KEY)
+    frame = pd.DataFrame(
+        {"v": -YS, "b": XS[:, 1], "u": YS, "a": XS[:, 0], "id": "text"}
+    )
+    expected = gffn.fit(net, XS, np.stack([YS, -YS], 1)).net
+    assert_same(gffn.fit(net, frame, frame).net, expected)
+    assert_same(gffn.fit(net, dict(frame), {"v": -YS, "u": YS}).net, expected)
+
+
+def test_another_equinox_model(float32):
+    model = eqx.nn.Sequential(
+        [eqx.nn.Dropout(0.05), eqx.nn.Linear(2, "scalar", key=KEY)]
+    )
+    ys = XS @ [1.0, -1.0]
+    result = gffn.fit(model, XS, ys, validation=(XS, ys), epochs=500, key=KEY)
+    assert_allclose(result.net[1].weight, [[1, -1]], atol=0.1)
+
+
+@pytest.mark.parametrize("optimizer", [optax.adam(0.1), optax.lbfgs()])
+def test_a_float32_network_stays_float32(optimizer):
+    net = gffn.mlp([2, 1], dtype="float32", key=KEY)
+    result = gffn.fit(net, XS, XS @ [1.0, -1.0], optimizer=optimizer, epochs=600)
+    assert result.net.dtype == np.float32
+    assert_allclose(result.net.flat_params(), [1, -1, 0], atol=1e-3)
+
+
+def test_only_another_optimiser_compiles_again(caplog, float32):
+    def run(rate, net, epochs, **options):
+        caplog.clear()
+        options |= {"batch_size": 8, "optimizer": optax.adam(rate), "key": KEY}
+        with jax.log_compiles():
+            result = gffn.fit(net, XS, YS, epochs=epochs, **options)
+        return result, "Compiling" in caplog.text
+
+    first, _ = run(0.02, linear(), 3)
+    assert not run(0.02, first.net, 700, state=first.state)[1]
+    other, has_compiled = run(0.03, linear(), 3)
+    assert has_compiled
+    assert other.history.loss[-1] != first.history.loss[-1]
+
+
+def test_only_long_work_shows_a_bar(capsys, monkeypatch):
+    gffn.fit(linear(), XS, YS)
+    assert not capsys.readouterr().err
+    monkeypatch.setattr(_loop, "_QUIET_SECONDS", 0)
+    gffn.fit(linear(), XS, YS, progress=False)
+    assert not capsys.readouterr().err
+    gffn.fit(linear(), XS, YS)
+    assert "100/100" in capsys.readouterr().err
+
+
+def holed(array, value=np.nan):
+    array = array.astype(float)
+    array[3] = value
+    return array
+
+
+CLASSES = {"outputs": 3, "ys": LABELS, "loss": "cross_entropy"}
+
+
+@pytest.mark.parametrize(
+    "changes, message",
+    [
+        ({"xs": holed(XS)}, "`xs` must be finite.*row 3, column 0 has nan"),
+        ({"ys": holed(YS, np.inf)}, "`ys` must be finite.*row 3 has inf"),
+        ({"ys": YS[1:]}, r"22 rows of inputs and `ys` has shape \(21,\)"),
+        ({"xs": XS[:0], "ys": YS[:0]}, "one or more examples"),
+        ({"xs": XS[0]}, r"shape \[examples, 2\]"),
+        ({"ys": ["a"] * 22}, "real numbers only"),
+        ({"outputs": 22}, r"must have shape \(22, 22\)"),
+        (CLASSES | {"ys": LABELS + 1}, "from 0 to 2, but row 2 has 3"),
+        (CLASSES | {"ys": LABELS / 2}, "whole numbers"),
+        (CLASSES | {"ys": np.ones((22, 3))}, "of sum 1"),
+        (CLASSES | {"outputs": 1}, "from 0 to 1, but row 2"),
+        (CLASSES | {"class_weights": [1, 2]}, "classes 0 to 2"),
+        (CLASSES | {"class_weights": {3: 2}}, "classes 0 to 2"),
+        ({"weights": -WEIGHTS}, "not be negative"),
+        ({"weights": 0 * WEIGHTS}, "weight 0"),
+        ({"weights": WEIGHTS[1:]}, r"must have shape \(22,\)"),
+        ({"loss": "hinge"}, "'squared_error', 'cross_entropy'"),
+        ({"loss": lambda p, y: jnp.mean((p[:, 0] - y) ** 2)}, r"shape \[batch, 1\]"),
+        ({"loss": lambda p, y: (p - y).mean(), "weights": WEIGHTS}, "for each example"),
+        ({"validation": (holed(XS), YS)}, "In `validation`.*row 3"),
+        ({"validation": 0.2}, r"must be `\(xs, ys\)`"),
+        ({"patience": 3}, "pass `validation`"),
+        ({"batch_size": 0}, "`batch_size` must be a whole number from 1"),
+        ({"epochs": 2.5}, "`epochs` must be a whole number"),
+        ({"batch_size": 4}, "needs a `key`"),
+        ({"optimizer": optax.adam}, "must be like"),
+        ({"mesh": jax.devices}, "must be a `jax.sharding.Mesh`"),
+    ],
+)
+def test_bad_input(changes, message):
+    arguments = {"xs": XS, "ys": YS} | changes
+    with pytest.raises((ValueError, TypeError), match=message):
+        gffn.fit(linear(arguments.pop("outputs", 1)), **arguments)
+
+
+def test_nothing_to_train():
+    with pytest.raises(ValueError, match="no trainable parameters"):
+        gffn.fit(linear().freeze(), XS, YS)
+
+
+def runs_to_share(mesh):
+    """Neither the 22 examples nor the batches of 5 divide among 4 devices."""
+    fit = partial(gffn.fit, hidden(), XS, YS, epochs=4, mesh=mesh, key=KEY)
+    results = [
+        fit(batch_size=5, weights=WEIGHTS, validation=(XS[:7], YS[:7])),
+        fit(loss=lambda p, y: jnp.std(p - y)),
+        fit(optimizer=gffn.LevenbergMarquardt(), weights=WEIGHTS),
+        fit(optimizer=gffn.LevenbergMarquardt(space="examples")),
+    ]
+    return np.concatenate(
+        [[*r.history.loss, *r.net.flat_params().tolist()] for r in results]
+    )
+
+
+WORKER = """
+import sys, jax, numpy as np
+from jax.sharding import AxisType
+path, address, process, count = *sys.argv[1:3], *map(int, sys.argv[3:])
+jax.config.update("jax_platforms", "cpu")
+jax.config.update("jax_enable_x64", True)
+jax.config.update("jax_num_cpu_devices", 4 // count)
+if count > 1:
+    jax.distributed.initialize(
+        address, count, process, cluster_detection_method="deactivate",
+        coordinator_bind_address=address,
+    )
+from tests.test_fit import runs_to_share
+if count > 1:
+    result = runs_to_share(jax.make_mesh((4,), ("data",), (AxisType.Auto,)))
+else:
+    mesh = jax.make_mesh((2, 2), ("a", "b"), (AxisType.Explicit,) * 2)
+    with jax.set_mesh(mesh):
+        result = runs_to_share(mesh)
+np.save(f"{path}/{process}.npy", result)
+"""
+
+
+@pytest.mark.parametrize("count", [1, 2], ids=["explicit mesh", "two processes"])
+def test_a_mesh_gives_the_result_of_one_device(count, tmp_path, pytestconfig):
+    with socket.socket() as free:
+        free.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{free.getsockname()[1]}"
+    command = [sys.executable, "-c", WORKER, tmp_path, address]
+    direct = {k: v for k, v in os.environ.items() if not k.lower().endswith("_proxy")}
+    workers = [
+        subprocess.Popen(
+            [*command, str(i), str(count)], cwd=pytestconfig.rootpath, env=direct
+        )
+        for i in range(count)
+    ]
+    try:
+        assert [worker.wait(200) for worker in workers] == [0] * count
+    finally:
+        for worker in workers:
+            worker.kill()
+            worker.wait()
+    for process in range(count):
+        assert_allclose(
+            np.load(tmp_path / f"{process}.npy"), runs_to_share(None), atol=1e-9
+        )
