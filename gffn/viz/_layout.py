@@ -134,7 +134,7 @@ def _place(rooms: list[np.ndarray], joins: list[np.ndarray]) -> list[np.ndarray]
         sides = [(joins[i - 1].T, ys[i - 1])] if i else []
         sides += [(joins[i], ys[i + 1])] if i < len(joins) else []
         # A weak pull to the middle holds a slot that has no neighbours.
-        weight = np.full(len(ys[i]), 0.05) + sum(join.sum(1) for join, _ in sides)
+        weight = np.full(len(ys[i]), 1e-3) + sum(join.sum(1) for join, _ in sides)
         wanted = sum(join @ y for join, y in sides) / weight
         ys[i] = packed[i] + _nearest_rising(wanted - packed[i], weight)
     return ys
