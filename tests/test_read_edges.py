@@ -80,6 +80,7 @@ def test_every_way_of_saving_gives_the_same_edges(read, header, separator):
         "# source target\na b\n  b   c\n",
         "# Directed graph\n# FromNodeId\tToNodeId\na\tb\nb\tc\n",
         "a b\nb c\n",
+        "source,target\na,b\n# so far, so good\nb,c\n",
     ],
 )
 def test_layouts(read, text):
@@ -90,6 +91,10 @@ def test_reverse_turns_edges_unless_the_header_names_the_parent(read):
     assert read("b\ta\tgene\nd\tc\tgene\n", reverse=True) == [["a", "b"], ["c", "d"]]
     assert read("source,target\nb,a\n", reverse=True) == [["a", "b"]]
     assert read("parent,child\nb,a\n", reverse=True) == [["a", "b"]]
+
+
+def test_a_node_may_be_named_like_a_title_or_start_with_a_hash(read):
+    assert read("source,target,weight\n#1,target,2\n") == [["#1", "target", 2.0]]
 
 
 def test_other_columns_stay_as_text(tmp_path):

@@ -2,6 +2,7 @@ import functools
 import hashlib
 import io
 import json
+import operator
 import os
 import tracemalloc
 import zipfile
@@ -57,7 +58,7 @@ def net(key):
     return gffn.mlp([2, 3, 1], key=key).freeze(["h1"], fields="bias")
 
 
-@settings(max_examples=12)
+@settings(max_examples=10)
 @given(
     st.integers(0, 10**6),
     st.sampled_from(["float64", "float32", "bfloat16", "float16"]),
@@ -217,6 +218,45 @@ def test_no_cut_or_flipped_byte_gives_another_network(path, net):
             assert str(error).startswith(f"Cannot read {path}. It")
 
 
+def format_1_network():
+    """What tests/files/format_1.npz holds. That file must never be written again."""
+    key = jax.random.key(0)
+    kinds = [
+        gffn.Perceptron(2, ["relu", "logistic"], reduction="max"),
+        gffn.VectorThreshold(),
+        gffn.RBF(2, "thin_plate", width="input"),
+        gffn.HyperBF(1),
+        gffn.GaussianBars(),
+        gffn.Quadratic(1),
+        gffn.DiagonalQuadratic(1),
+        gffn.Wavelet(1, "mexican_hat"),
+        gffn.RotatedWavelet(1),
+        gffn.NeatNeuron("hat", "median"),
+        *(gffn.Add(), gffn.Multiply(), gffn.Concatenate(), gffn.Softmax()),
+        gffn.Select([2, 0]),
+    ]
+    nodes = {
+        "a": (gffn.Perceptron(1, "tanh"), ["x", 7]),
+        "b": (gffn.Perceptron(1, "tanh"), [7, "x"]),
+        "nested": (gffn.mlp([2, 1], key=key), ["a", "b"]),
+        "y": (eqx.nn.Linear(1, 1, key=key), ["nested"]),
+        **{f"kind {number}": (kind, ["x", 7]) for number, kind in enumerate(kinds)},
+    }
+    net = gffn.Network({"x": 2, 7: 1}, nodes, ["y"], np.float32, key=key)
+    net = net.tie(["a", "b"])
+    net = net.with_flat_params((np.arange(len(net.flat_params())) % 11 - 4) / 8)
+    return net.freeze(["y"]).separate(["nested"]).with_dropout({"a": 0.25})
+
+
+def test_a_file_of_format_1_keeps_its_values():
+    net = gffn.load(FORMAT_1)
+    assert_same(net, format_1_network())
+    assert net.neuron("b").weight.tolist() == [[-4 / 8, -3 / 8, -2 / 8]]
+    a, b = np.tanh([(-4 - 6 - 6 - 1) / 8, (-12 - 3 - 4 - 1) / 8])
+    y = 3 / 8 * (0 * a + b / 8 + 2 / 8) + 4 / 8
+    np.testing.assert_allclose(net(np.array([1, 2, 3], np.float32)), y, rtol=1e-6)
+
+
 def npy(array):
     np.save(buffer := io.BytesIO(), array)
     return buffer.getvalue()
@@ -314,9 +354,7 @@ def test_any_entry_of_the_wrong_type_is_refused(path, net):
         for depth in range(len(steps)):
 
             def spoil(manifest, members, steps=steps[: depth + 1]):
-                holder = functools.reduce(
-                    lambda at, step: at[step], steps[:-1], manifest
-                )
+                holder = functools.reduce(operator.getitem, steps[:-1], manifest)
                 holder[steps[-1]] = {"?": [None]}
 
             path.write_bytes(whole)

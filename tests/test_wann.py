@@ -74,6 +74,14 @@ def test_a_shared_weight_is_one_parameter(table, path):
     np.testing.assert_allclose(net(x), evaluate(table, x, 2, -0.7), atol=1e-12)
 
 
+def test_a_matrix_saved_by_a_spreadsheet_is_the_same(path):
+    expected, text = gffn.read_wann(path, 3, 2).flat_params(), path.read_text()
+    path.write_bytes(
+        ("\ufeff" + text.replace(",", ";").replace("\n", ";\r\n\n")).encode()
+    )
+    np.testing.assert_array_equal(gffn.read_wann(path, 3, 2).flat_params(), expected)
+
+
 def test_slopes_match_finite_differences():
     z = normal(0, 50)
     slopes = jax.jit(lambda z: [t.slope(z, t(z)) for t in WANN_TRANSFERS.values()])(z)

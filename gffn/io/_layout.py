@@ -45,8 +45,13 @@ def _filled(cells: list[str]) -> int:
     return sum(map(bool, cells))
 
 
+def is_comment(first_cell: str) -> bool:
+    """A name may start with `#`, but not with `#` and a space."""
+    return first_cell[:2] in ("#", "# ")
+
+
 def _is_row(cells: list[str]) -> bool:
-    return _filled(cells) >= 2 and cells[0].split(" ")[0] not in ("#", "%")
+    return _filled(cells) >= 2 and not is_comment(cells[0])
 
 
 def _only_separator(tables: dict[str, list[list[str]]]) -> str:

@@ -8,7 +8,7 @@ import numpy as np
 
 from ..graph import Indices, check_limit, listing
 from ._files import PathLike, read_text, reading
-from ._layout import ENDS, ONTOLOGY, Layout, as_title, find_layout
+from ._layout import ENDS, ONTOLOGY, Layout, as_title, find_layout, is_comment
 from ._weights import are_numbers, is_number, parse_weights
 
 if TYPE_CHECKING:
@@ -78,7 +78,7 @@ def read_edges(
 
 
 def _read_cells(text: str, layout: Layout, skip: int) -> tuple[np.ndarray, Indices]:
-    """The table's rows that are not empty, and the line number of each."""
+    """The table's rows without the empty ones and comments, and the line number of each."""
     import pandas as pd
 
     check_limit("edges", text.count("\n") - layout.start - 1)
@@ -104,6 +104,8 @@ def _read_cells(text: str, layout: Layout, skip: int) -> tuple[np.ndarray, Indic
     cells = np.fromiter(map(str.strip, raw.ravel("F")), object, raw.size)
     cells = cells.reshape(raw.shape, order="F")
     filled = cells.astype(bool)
+    if "\n#" in table:
+        filled[[*map(is_comment, cells[:, 0])]] = False
     rows = np.flatnonzero(filled.any(1))
     return cells[np.ix_(rows, np.flatnonzero(filled.any(0)))], above + 1 + rows
 
@@ -171,7 +173,8 @@ def _check_first_row(
     """Refuses to guess. Titles occur once in a file, and the names of nodes recur."""
     first, rest = cells[0], cells[1:]
     if layout.ends:
-        is_clear = not _are_nodes(first[ends], cells, ends)
+        has_weight = "weight" in map(as_title, first)
+        is_clear = has_weight or not _are_nodes(first[ends], cells, ends)
     elif all(_TITLE.fullmatch(as_title(cell)) for cell in first[ends]):
         is_clear = False
     else:

@@ -1,6 +1,7 @@
 """Weight-agnostic networks, as Gaier and Ha's tools save them."""
 
 import os
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -86,11 +87,12 @@ def read_wann(
 
 def _table(text: str) -> Float[np.ndarray, "nodes nodes+1"]:
     expected = "It must be a comma-separated matrix with N rows of N + 1 numbers"
-    lines = [line for line in text.splitlines() if line.split("#")[0].strip(", \t")]
+    lines = [re.sub("[;\t]", ",", line).rstrip(", ") for line in text.splitlines()]
+    lines = [line for line in lines if line and not line.startswith("#")]
     if not lines:
         raise ValueError("It is empty.")
     try:
-        table = np.loadtxt(lines, delimiter=",", ndmin=2, quotechar='"')
+        table = np.loadtxt(lines, delimiter=",", ndmin=2, quotechar='"', comments=None)
     except ValueError as error:
         raise ValueError(f"{expected}: {str(error).split(';')[0]}") from None
     if table.shape[1] != len(table) + 1:
