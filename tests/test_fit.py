@@ -58,10 +58,10 @@ def test_follows_a_hand_written_loop(optimizer):
         )
         return w + updates, state, value
 
-    w, losses = hidden().flat_params(), []
+    w, losses = np.asarray(hidden().flat_params()), []
     state = jax.tree.map(np.asarray, jax.jit(optimizer.init)(w))
     for _ in range(8):
-        w, state, value = step(w, state)
+        w, state, value = jax.tree.map(np.asarray, step(w, state))
         losses.append(value)
     result = gffn.fit(hidden(), XS, YS, optimizer=optimizer, epochs=8)
     assert_allclose(result.net.flat_params(), w, atol=1e-9)
@@ -307,15 +307,21 @@ def test_nothing_to_train():
         gffn.fit(linear().freeze(), XS, YS)
 
 
-def runs_to_share(mesh):
-    """Neither the 22 examples nor the batches of 5 divide among 4 devices."""
-    fit = partial(gffn.fit, hidden(), XS, YS, epochs=4, mesh=mesh, key=KEY)
-    results = [
-        fit(batch_size=5, weights=WEIGHTS, validation=(XS[:7], YS[:7])),
-        fit(loss=lambda p, y: jnp.std(p - y)),
-        fit(optimizer=gffn.LevenbergMarquardt(), weights=WEIGHTS),
-        fit(optimizer=gffn.LevenbergMarquardt(space="examples")),
+def runs_to_share(mesh, count):
+    """Neither the 22 examples nor the batches of 5 divide among 4 devices.
+
+    Each of `count` processes compiles every run, so with two there are fewer runs.
+    """
+    fit = partial(gffn.fit, net=linear(), xs=XS, ys=YS, epochs=2, mesh=mesh, key=KEY)
+    runs = [
+        partial(fit, batch_size=5, weights=WEIGHTS, validation=(XS[:7], YS[:7])),
+        partial(fit, optimizer=gffn.LevenbergMarquardt(), weights=WEIGHTS),
+        partial(fit, loss=lambda p, y: jnp.std(p - y)),
+        partial(fit, optimizer=gffn.LevenbergMarquardt(space="examples")),
     ]
+    results = [run() for run in runs[: len(runs) // count]]
+    # A network that is on a mesh stays there.
+    results.append(runs[1](net=results[1].net, state=results[1].state, mesh=None))
     return np.concatenate(
         [[*r.history.loss, *r.net.flat_params().tolist()] for r in results]
     )
@@ -335,11 +341,10 @@ if count > 1:
     )
 from tests.test_fit import runs_to_share
 if count > 1:
-    result = runs_to_share(jax.make_mesh((4,), ("data",), (AxisType.Auto,)))
+    result = runs_to_share(jax.make_mesh((4,), ("data",), (AxisType.Auto,)), count)
 else:
     mesh = jax.make_mesh((2, 2), ("a", "b"), (AxisType.Explicit,) * 2)
-    with jax.set_mesh(mesh):
-        result = runs_to_share(mesh)
+    result = runs_to_share(mesh, count)
 np.save(f"{path}/{process}.npy", result)
 """
 
@@ -363,7 +368,6 @@ def test_a_mesh_gives_the_result_of_one_device(count, tmp_path, pytestconfig):
         for worker in workers:
             worker.kill()
             worker.wait()
+    expected = runs_to_share(None, count)
     for process in range(count):
-        assert_allclose(
-            np.load(tmp_path / f"{process}.npy"), runs_to_share(None), atol=1e-9
-        )
+        assert_allclose(np.load(tmp_path / f"{process}.npy"), expected, atol=1e-9)

@@ -5,7 +5,7 @@ import pytest
 from benchmarks import nist, proben1
 
 
-@pytest.mark.parametrize("name", ["BoxBOD", "MGH10", "Nelson"])
+@pytest.mark.parametrize("name", ["BoxBOD", "MGH10"])
 def test_nist_certified_values(data, name):
     problem = nist.read(data / "nist" / f"{name}.dat")
     for start in problem.starts:

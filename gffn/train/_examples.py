@@ -1,6 +1,7 @@
 """Turns users' data into checked arrays of examples."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any, Self
 
 import equinox as eqx
@@ -22,19 +23,14 @@ class Examples(eqx.Module):
     weights: Float[Array | np.ndarray, "examples width"]
     """Their mean over the real examples is 1."""
     count: int = eqx.field(static=True)
-    """The number of real examples. Any further rows repeat one, with weight 0."""
+    """The number of real examples. Any further rows repeat some, with weight 0."""
 
     def padded(self, mesh: Mesh | None) -> Self:
-        extra = divisible(self.count, mesh) - self.count
-        if not extra:
+        rows = np.arange(divisible(self.count, mesh))
+        if len(rows) == self.count:
             return self
-
-        def pad(array: Any, mode: Any) -> Any:
-            widths = [(0, extra)] + [(0, 0)] * (array.ndim - 1)
-            return (jnp if isinstance(array, Tracer) else np).pad(array, widths, mode)
-
-        xs, ys = pad(self.xs, "edge"), pad(self.ys, "edge")
-        return type(self)(xs, ys, pad(self.weights, "constant"), self.count)
+        own = jax.tree.map(lambda array: array[rows % self.count], self)
+        return replace(own, weights=own.weights * (rows < self.count)[:, None])
 
 
 def working_dtype(model: Any) -> np.dtype:
@@ -71,7 +67,7 @@ def require(holds: Any, values: Any, rule: str) -> None:
 def finite(array: Any, name: str, dtype: DTypeLike) -> Any:
     with np.errstate(over="ignore"):
         array = array.astype(dtype)
-    rule = f"{name} must be finite: drop or fill in missing values. No NaN may remain"
+    rule = f"{name} must be finite (drop or fill in any NaN)"
     require(abs(array) < np.inf, array, rule)
     return array
 
@@ -81,8 +77,9 @@ def _is_table(data: Any) -> bool:
     return is_named(data) and (isinstance(data, Mapping) or data.ndim > 1)
 
 
-def inputs(model: Any, xs: Any, name: str = "`xs`") -> Any:
+def inputs(model: Any, xs: Any) -> Any:
     """The inputs, with the examples on the first axis."""
+    name = "`xs`"
     if not isinstance(model, Network):
         xs = numbers(xs, name)
         if xs.dtype.kind in "iu":  # perhaps the indices of an embedding
@@ -99,8 +96,9 @@ def inputs(model: Any, xs: Any, name: str = "`xs`") -> Any:
     return finite(xs, name, working_dtype(model))
 
 
-def targets(model: Any, ys: Any, count: int, name: str = "`ys`") -> Any:
-    """The targets in the shape and dtype that the user gave them."""
+def targets(model: Any, ys: Any, count: int) -> Any:
+    """The targets in the shape that the user gave them. Integers stay integers."""
+    name = "`ys`"
     if isinstance(model, Network) and _is_table(ys):
         ys = as_targets(model.structure.blueprint, ys)
     ys = numbers(ys, name)

@@ -7,6 +7,7 @@ from typing import Any
 
 import equinox as eqx
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 from jax.core import Tracer
@@ -19,7 +20,7 @@ from ._examples import Examples
 from ._levenberg_marquardt import LevenbergMarquardt, LevenbergMarquardtTrainer
 from ._loop import Snapshot, run
 from ._losses import Loss, as_loss, squared_error
-from ._mesh import automatic, place, using
+from ._mesh import as_mesh, automatic, place, using
 from ._objective import Objective, examples_of, partition
 from ._optax import OptaxTrainer, Recipe
 from ._result import FitResult, Model, Stop
@@ -63,6 +64,7 @@ def fit(
     - `patience`: stops after this many epochs without a lower validation loss.
     - `state`: that of an earlier result, to resume from.
     - `mesh`: shares each batch among its devices. Every process passes all the data.
+      By default it is the mesh that `net` is on, if any.
     - `progress`: whether a run that takes more than two seconds shows a bar.
     - `key`: needed for mini-batches and for dropout.
 
@@ -76,7 +78,7 @@ def fit(
     """
     optimizer = optax.adam(1e-2) if optimizer is None else optimizer
     _check(net, optimizer, epochs, batch_size, patience, validation)
-    loss, own_mesh = as_loss(loss), automatic(mesh)
+    loss, mesh = as_loss(loss), as_mesh(mesh, net)
     if isinstance(optimizer, LevenbergMarquardt) and (
         loss is not squared_error or batch_size is not None
     ):
@@ -90,6 +92,7 @@ def fit(
         held_out = None if validation is None else read(*validation)
     except ValueError as error:
         raise ValueError(f"In `validation`: {error}") from error
+    own_mesh = automatic(mesh)
     batches = Batches(examples.count, batch_size, own_mesh, key)
 
     def spread(examples: Examples) -> Examples:
@@ -185,7 +188,7 @@ def _dropout_key(net: Any, key: PRNGKeyArray | None) -> PRNGKeyArray | None:
 def _init(recipe: Recipe, params: Any) -> Any:
     # Weak types would vanish in the first step, and the loop would compile twice.
     state = recipe.optimizer.init(params)
-    return jax.tree.map(lambda a: jax.numpy.asarray(a, jax.typeof(a).dtype), state)
+    return jax.tree.map(lambda a: jnp.asarray(a, jax.typeof(a).dtype), state)
 
 
 def _state(recipe: Recipe, params: Any, given: Any) -> Any:

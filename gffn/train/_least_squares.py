@@ -5,7 +5,7 @@ the error is r'r. Half its gradient is J'r, and half its curvature about J'J.
 """
 
 from collections.abc import Callable
-from functools import cached_property
+from functools import cached_property, wraps
 from typing import Any, NamedTuple
 
 import jax
@@ -16,11 +16,23 @@ from jaxtyping import Array, Float
 
 from ..derivatives import gauss_newton, gauss_newton_diagonal, ntk
 from ..derivatives._memory import chunk_size, sum_chunks
+from ..engine import matmul_precision
 from ..network import Network
 from ._examples import Examples
 
 Vector = Float[Array, " w"]
 Scalar = Float[Array, ""]
+
+
+def exact_products(function: Callable) -> Callable:
+    """Multiplies matrices at the precision that the network does."""
+
+    @wraps(function)
+    def wrapped(*arguments: Any) -> Any:
+        with jax.default_matmul_precision(matmul_precision()):
+            return function(*arguments)
+
+    return wrapped
 
 
 class Misfit(NamedTuple):
@@ -53,13 +65,11 @@ class LeastSquares:
 
     @cached_property
     def here(self) -> Misfit:
-        return self._misfit(None, True)
+        return self.at(None)
 
-    def at(self, w: Vector, *, with_gradient: bool) -> Misfit:
+    def at(self, w: Vector | None) -> Misfit:
         """The residuals are those at `w`, but J stays that of the network."""
-        return self._misfit(w, with_gradient)
 
-    def _misfit(self, w: Vector | None, with_gradient: bool) -> Misfit:
         def chunk(rows: Array, shares: Array) -> Misfit:
             xs, ys = self.xs, self.ys
             if len(rows) < len(xs):
@@ -67,7 +77,7 @@ class LeastSquares:
             own, pull_back = jax.vjp(lambda w: self.outputs(w, xs), self.w)
             errors = (own if w is None else self.outputs(w, xs)) - ys
             bars = shares * errors
-            gradient = pull_back(bars)[0] if with_gradient else self.w[:0]
+            (gradient,) = pull_back(bars)
             return Misfit((bars * errors).sum(), ((bars * ys) ** 2).sum(), gradient)
 
         count = len(self.xs)

@@ -11,13 +11,20 @@ from jax import lax
 from jax.sharding import Mesh
 from jaxtyping import Array, Int
 
-from ..derivatives._problem import exact_products
 from ..network import Network
 from ..neurons import evolve
+from ._evidence import evidence_update
 from ._examples import Examples, working_dtype
-from ._least_squares import ExampleSpace, LeastSquares, ParameterSpace, Scalar, Vector
+from ._least_squares import (
+    ExampleSpace,
+    LeastSquares,
+    ParameterSpace,
+    Scalar,
+    Vector,
+    exact_products,
+)
 from ._loop import AbstractTrainer, Snapshot
-from ._mesh import on_each_device, place
+from ._mesh import as_mesh, on_each_device, place
 from ._objective import Objective, examples_of, partition
 from ._result import Stop
 from ._search import search
@@ -128,6 +135,7 @@ class LevenbergMarquardt:
         It is pure, and runs under `jit`, `vmap` and `lax.while_loop`. The arguments
         are as for `fit`.
         """
+        mesh = as_mesh(mesh, net)
         examples = examples_of(net, xs, ys, weights).padded(mesh)
         net, state = place((net, state), mesh)
         return _step(self, mesh, net, state, place(examples, mesh, split=True))
@@ -169,7 +177,7 @@ def _local_step(
     decay = jnp.full_like(state.weight_decay, optimizer.weight_decay)
     effective, is_settled = state.effective_parameters, True
     if optimizer.bayesian:
-        decay, effective = _evidence_update(problem, space.gram, state.weight_decay)
+        decay, effective = evidence_update(problem, space.gram, state.weight_decay)
         precision = max(optimizer.tolerance, jnp.finfo(decay.dtype).eps ** (1 / 3))
         is_settled = abs(decay - state.weight_decay) <= precision * decay
 
@@ -208,27 +216,6 @@ def _scale(scaling: str, curvature: Vector, w: Vector) -> Vector:
     if scaling == "curvature":
         return curvature
     return jnp.sqrt(curvature) / jnp.maximum(abs(w), 1)
-
-
-def _evidence_update(
-    problem: LeastSquares, gram: Array, decay: Scalar
-) -> tuple[Scalar, Scalar]:
-    """MacKay's estimate of the weight decay, and gamma.
-
-    The data determine gamma = sum(e / (e + decay)) parameters, over the eigenvalues e
-    of J'J, or of JJ'. The evidence peaks where the prior's variance is w'w / gamma and
-    the noise's is r'r / (N - gamma); the decay is the second over the first.
-    """
-    spectrum, limits = jnp.maximum(jnp.linalg.eigvalsh(gram), 0), jnp.finfo(gram.dtype)
-    largest = jnp.maximum(spectrum.max(), limits.eps)
-    decay = jnp.where(decay > 0, decay, 1e-6 * largest)
-    gamma = (spectrum / (spectrum + decay)).sum()
-    noise = problem.here.error / jnp.maximum(problem.n_residuals - gamma, 1)
-    estimate = noise * gamma / jnp.maximum(problem.w @ problem.w, limits.tiny)
-    # An untrained network's error looks like noise. Believed at once, it would shrink
-    # every weight to 0, which is a fixed point too.
-    highest = jnp.minimum(2 * decay, largest / limits.eps)
-    return jnp.clip(estimate, limits.eps * largest, highest), gamma
 
 
 class LevenbergMarquardtTrainer(AbstractTrainer):

@@ -22,8 +22,6 @@ _ROUND_SECONDS = 0.25
 _QUIET_SECONDS = 2.0
 """A run that is shorter than this, compilation aside, shows no progress bar."""
 
-Orders = Int[Array | np.ndarray, "epochs batches batch"]
-
 
 class Snapshot(NamedTuple):
     params: Any
@@ -72,7 +70,7 @@ def _round(
     trainer: AbstractTrainer,
     validation: Examples | None,
     carry: _Carry,
-    orders: Orders,
+    orders: Int[Array, "epochs batches batch"],
     limits: Int[Array, "2"],
 ) -> tuple[_Carry, Float[Array, "epochs 2"]]:
     """The number of epochs and the patience are traced, so that neither recompiles."""
@@ -152,9 +150,10 @@ def run(
 
     if stop is Stop.RUNNING:
         stop, probe = Stop.EPOCHS, trainer.probe()
-        unproven = validation is None and done and probe is not None
-        if unproven and not np.isfinite(advance(probe, 1)[1][0, 0]):
-            stop = Stop.NOT_FINITE
+        # No loss has yet been taken at the parameters that the last step gave.
+        if validation is None and done and probe is not None:
+            _, log = advance(probe, 1)
+            stop = stop if np.isfinite(log[0, 0]) else Stop.NOT_FINITE
     loss, held_out = np.concatenate(logs).T
     is_current = validation is None and stop is not Stop.NOT_FINITE
     return (

@@ -91,9 +91,9 @@ def weights_by_class(class_weights: Any, ys: np.ndarray, width: int) -> np.ndarr
         return 1 / np.bincount(labels)[labels]
     if isinstance(class_weights, Mapping) and {*class_weights} <= {*range(n_classes)}:
         class_weights = [class_weights.get(label, 1) for label in range(n_classes)]
-    if np.shape(class_weights) == (n_classes,):
+    if not isinstance(class_weights, str | Mapping):
         table = numbers(class_weights, "`class_weights`")
-        if (np.isfinite(table) & (table >= 0)).all():
+        if table.shape == (n_classes,) and (np.isfinite(table) & (table >= 0)).all():
             return table[labels]
     raise ValueError(
         f'`class_weights` must be "balanced", or a list or dict of weights from 0 up for '

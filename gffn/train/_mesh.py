@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 import equinox as eqx
 import jax
+import jax.numpy as jnp
 import jax.random as jr
 import numpy as np
 from jax.core import Tracer
@@ -16,15 +17,24 @@ from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 Tree = TypeVar("Tree")
 
 
-def automatic(mesh: Mesh | None) -> Mesh | None:
-    """The same devices with Auto axes, so that no loss or optimiser sees mesh types."""
+def as_mesh(mesh: Mesh | None, net: Any) -> Mesh | None:
+    """The given mesh, or else the one that the network's arrays are on."""
     if mesh is None:
-        return None
+        leaves = jax.tree.leaves(net)
+        meshes = (getattr(getattr(a, "sharding", None), "mesh", None) for a in leaves)
+        return next((own for own in meshes if isinstance(own, Mesh)), None)
     if not isinstance(mesh, Mesh):
         raise TypeError(
             "`mesh` must be a `jax.sharding.Mesh`, such as "
             f"`jax.make_mesh((jax.device_count(),), ('data',))`, but got {mesh!r}."
         )
+    return mesh
+
+
+def automatic(mesh: Mesh | None) -> Mesh | None:
+    """The same devices with Auto axes, so that no loss or optimiser sees mesh types."""
+    if mesh is None:
+        return None
     return Mesh(mesh.devices, mesh.axis_names, (AxisType.Auto,) * mesh.devices.ndim)
 
 
@@ -49,7 +59,7 @@ def _sharding(mesh: Mesh, split: bool) -> NamedSharding:
     return NamedSharding(mesh, PartitionSpec(*[mesh.axis_names] * split))
 
 
-def place(tree: Tree, mesh: Mesh | None, *, split: bool = False) -> Tree:
+def place(tree: Any, mesh: Mesh | None, *, split: bool = False) -> Any:
     """Copies each array to every device, or splits it along its first axis."""
     arrays, others = eqx.partition(tree, eqx.is_array)
     if mesh is None:
@@ -59,7 +69,7 @@ def place(tree: Tree, mesh: Mesh | None, *, split: bool = False) -> Tree:
         sharding = _sharding(mesh, split)
         if isinstance(array, Tracer) or getattr(array, "sharding", None) == sharding:
             return jax.device_put(array, sharding)
-        if jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key):
+        if jnp.issubdtype(array.dtype, jax.dtypes.prng_key):
             return jr.wrap_key_data(one(jr.key_data(array)), impl=jr.key_impl(array))
         array = on_host(array)
         array = array.astype(jax.dtypes.canonicalize_dtype(array.dtype), copy=False)

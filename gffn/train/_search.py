@@ -10,6 +10,7 @@ from ._least_squares import ExampleSpace, LeastSquares, ParameterSpace, Scalar, 
 from ._loop import select
 from ._result import Stop
 
+_MOST_MOVES = 4
 _LONGEST_CORRECTION = 0.75
 """Relative to the step. A longer one is no small term of a series, and is left out."""
 
@@ -36,27 +37,31 @@ def _try(
     decay: Scalar,
     damping: Vector,
 ) -> Trial:
-    """Minimises |r(w + v)|^2 + decay |w + v|^2 + v' diag(damping) v, in two moves.
+    """Minimises |r(w + v)|^2 + decay |w + v|^2 + v' diag(damping) v.
 
-    The first is the classical step. The second repeats it from the residuals that the
-    first really gave, with the same factors. That bends the step along a curved valley,
-    as geodesic acceleration does, for two more sweeps and no more curvature.
+    The first move is the classical step. Each further one repeats it from the residuals
+    that were really reached, with the same factors. That bends the step along a curved
+    valley, as geodesic acceleration does, for a few sweeps and no more curvature.
     """
     start, here, solve = problem.w, problem.here, space.factor(damping + decay)
-    v = solve(None, here, decay * start)
-    promise = v @ (damping * v - here.gradient - decay * start)
+    first = solve(None, here, decay * start)
+    promise = first @ (damping * first - here.gradient - decay * start)
+    longest = _LONGEST_CORRECTION**2 * (damping @ first**2)
 
-    def trial(w: Vector, error: Scalar) -> Trial:
-        gain = here.error - error + decay * ((start - w) @ (start + w))
-        return Trial(w, error, gain, promise)
+    def move(loop: tuple[Trial, Vector, Array]) -> tuple[Trial, Vector, Array]:
+        best, v, moves_left = loop
+        w = start + v
+        there = problem.at(w)
+        gain = here.error - there.error - decay * ((w - start) @ (w + start))
+        correction = solve(w, there, decay * w + damping * v)
+        is_better = gain > best.gain
+        goes_on = is_better & (damping @ correction**2 <= longest)
+        best = select(is_better, Trial(w, there.error, gain, promise), best)
+        return best, v + correction, jnp.where(goes_on, moves_left - 1, 0)
 
-    there = problem.at(start + v, with_gradient=True)
-    correction = solve(start + v, there, decay * (start + v) + damping * v)
-    corrected = start + v + correction
-    plain = trial(start + v, there.error)
-    bent = trial(corrected, problem.at(corrected, with_gradient=False).error)
-    is_short = damping @ correction**2 <= _LONGEST_CORRECTION**2 * (damping @ v**2)
-    return select(is_short & (bent.gain > plain.gain), bent, plain)
+    none = Trial(start, here.error, jnp.full_like(promise, -jnp.inf), promise)
+    moves = jnp.where(jnp.isfinite(promise), _MOST_MOVES, 0)
+    return lax.while_loop(lambda loop: loop[2] > 0, move, (none, first, moves))[0]
 
 
 def search(

@@ -11,11 +11,10 @@ from jaxtyping import Array, Float
 
 from ..derivatives import jacobian
 from ..derivatives._memory import chunk_size, map_chunks
-from ..derivatives._problem import exact_products
 from ..network import Network
 from ._examples import Examples, inputs
-from ._least_squares import LeastSquares, Scalar, Vector
-from ._mesh import on_each_device, place
+from ._least_squares import LeastSquares, Scalar, Vector, exact_products
+from ._mesh import as_mesh, on_each_device, place
 from ._objective import examples_of
 
 Predictions = Float[Array, "examples outputs"]
@@ -85,6 +84,7 @@ def uncertainty(
 
     **Returns:** a record with `standard_errors`, `covariance` and `interval(xs)`.
     """
+    mesh = as_mesh(mesh, net)
     examples = examples_of(net, xs, ys, weights).padded(mesh)
     result = _uncertainty(
         mesh, place((net, weight_decay), mesh), place(examples, mesh, split=True)
