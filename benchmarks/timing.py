@@ -5,6 +5,13 @@ import time
 from collections.abc import Callable, Sequence
 
 
+def waiting(function: Callable, *arguments: object) -> Callable[[], object]:
+    """A call of a JAX function that waits for its result."""
+    import jax
+
+    return lambda: jax.block_until_ready(function(*arguments))
+
+
 def seconds(call: Callable[[], object]) -> float:
     """The wall time of one call, which must wait for its own result."""
     start = time.perf_counter()

@@ -8,6 +8,7 @@ from .io import *  # noqa: F403
 from .network import Network as Network
 from .network import NodeValues as NodeValues
 from .network import carry_state as carry_state
+from .network import check_neuron as check_neuron
 from .network import free as free
 from .network import from_edges as from_edges
 from .network import init_from_data as init_from_data

@@ -16,9 +16,16 @@ PLANS = {
     "gpu": DEVICES["gpu"],
     "tpu": DEVICES["tpu"],
     "small steps": replace(
-        DEVICES["cpu"], unrolled_levels=0, step_work=24, step_overhead=1, tile=2
+        DEVICES["cpu"],
+        unrolled_levels=0,
+        step_work=24,
+        step_rows=12,
+        step_overhead=1,
+        tile=2,
     ),
-    "lockstep": replace(DEVICES["portable"], unrolled_levels=0, step_work=24),
+    "lockstep": replace(
+        DEVICES["portable"], unrolled_levels=0, step_work=24, step_rows=12
+    ),
 }
 
 

@@ -41,10 +41,15 @@ def counts(net, *args, **kwargs):
 def test_counts_of_an_executor(data):
     for case in json.loads((data / "costs.json").read_text()):
         nodes = dict(enumerate(case["nodes"]))
-        inputs = {f"x{k}": node["input"] for k, node in nodes.items() if not node["preds"]}
+        inputs = {
+            f"x{k}": node["input"] for k, node in nodes.items() if not node["preds"]
+        }
         net = gffn.Network(
             inputs,
-            {k: (sized(n["out"], n["params"]), n["preds"] or [f"x{k}"]) for k, n in nodes.items()},
+            {
+                k: (sized(n["out"], n["params"]), n["preds"] or [f"x{k}"])
+                for k, n in nodes.items()
+            },
         )
         assert counts(net) == (case["direct"], case["backprop"]), case["name"]
         assert counts(net, case["output_function_dim"]) == (
@@ -64,7 +69,9 @@ def test_closed_forms_37_to_45(seed):
     def e(k):
         return sum(w[p] * (2 * w[p + 1] - 1) for p in range(1, k + 1))
 
-    d37 = sum(w[k] * ((2 * w[k - 1] - 1) * c[k - 2] + v[k - 1]) for k in range(2, n + 1))
+    d37 = sum(
+        w[k] * ((2 * w[k - 1] - 1) * c[k - 2] + v[k - 1]) for k in range(2, n + 1)
+    )
     b38 = w[n] * (c[n - 1] + e(n - 2))
     d39, b40 = d37 + (2 * w[n] - 1) * c[n], c[n] + e(n - 1)
     assert counts(by_neuron(w)) == (d37, b38)
@@ -96,7 +103,9 @@ def test_examples_with_scalar_neurons(widths, expected):
 def test_examples_with_vector_nodes():
     assert counts(gffn.mlp([1, 16, 1, 64], key=KEY)) == (4128, 65600)
     assert counts(gffn.mlp([8, 16, 16, 1, 16, 16], key=KEY)) == (321888, 231168)
-    chain = gffn.Network({"x": 1}, {"a": (sized(2, 1), ["x"]), "b": (sized(1, 1), ["a"])})
+    chain = gffn.Network(
+        {"x": 1}, {"a": (sized(2, 1), ["x"]), "b": (sized(1, 1), ["a"])}
+    )
     assert counts(chain, 1) == (5, 6)
 
 

@@ -25,7 +25,9 @@ def full_vector(net):
 def explicit(net, xs, output_fn=lambda y: y):
     oracle, full = Oracle(net), full_vector(net)
     function = lambda w, x: jnp.ravel(output_fn(oracle(full(w), x)))  # noqa: E731
-    return jax.jit(jax.vmap(jax.jacrev(function, (0, 1)), (None, 0)))(net.flat_params(), xs)
+    return jax.jit(jax.vmap(jax.jacrev(function, (0, 1)), (None, 0)))(
+        net.flat_params(), xs
+    )
 
 
 def bottleneck(key, width=1):
@@ -72,7 +74,11 @@ def test_shapes_and_names(key):
     whole = gffn.jacobian(net, x)
     assert whole.shape == (9, len(net.flat_params()))
     assert_close(gffn.jacobian(net, x, by_node=True)["h2"], whole[:, 20:44])
-    assert gffn.jacobian(net, normal(0, 2, 4, 3), output_fn=jnp.sum).shape[:3] == (2, 4, 1)
+    assert gffn.jacobian(net, normal(0, 2, 4, 3), output_fn=jnp.sum).shape[:3] == (
+        2,
+        4,
+        1,
+    )
     assert gffn.jacobian(net.freeze(), x).shape == (9, 0)
     with pytest.raises(ValueError, match="method"):
         gffn.jacobian(net, x, method="forward")
@@ -131,7 +137,8 @@ def test_sensitivities_to_every_node():
 NETWORKS = {
     "layers": lambda key: perturbed(gffn.mlp([3, 4, 5, 2], shortcuts=True, key=key)),
     "layers by edge, one frozen": lambda key: gffn.from_edges(
-        [(a, b) for b in "dfe" for a in "abc"] + [(a, b) for b in "gh" for a in "def"], key=key
+        [(a, b) for b in "dfe" for a in "abc"] + [(a, b) for b in "gh" for a in "def"],
+        key=key,
     ).freeze("f"),
     "ties": shared,
     "all kinds": lambda key: random_network(11, 5, "all", {"a": 3}),
@@ -143,7 +150,9 @@ def chunked(request, monkeypatch):
     if request.param:
         jax.clear_caches()
         for module in ("_curvature", "_jacobian", "_chain"):
-            monkeypatch.setattr(f"gffn.derivatives.{module}.chunk_size", lambda *a, **k: 2)
+            monkeypatch.setattr(
+                f"gffn.derivatives.{module}.chunk_size", lambda *a, **k: 2
+            )
     yield
     if request.param:
         jax.clear_caches()
@@ -163,7 +172,9 @@ def test_curvature(key, name, chunked):
         assert_close(gffn.jacobian(net, xs), j)
         assert_close(gffn.gauss_newton_diagonal(net, xs, weights), np.diag(matrix))
         assert_close(gffn.gauss_newton_product(net, xs, v, weights), matrix @ v)
-        assert_close(gffn.ntk(net, xs, xs[:3], v), np.einsum("aow,w,bpw->aobp", j, v, j[:3]))
+        assert_close(
+            gffn.ntk(net, xs, xs[:3], v), np.einsum("aow,w,bpw->aobp", j, v, j[:3])
+        )
 
 
 def test_curvature_of_a_wide_irregular_network(key):

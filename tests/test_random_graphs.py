@@ -77,7 +77,7 @@ def half_connected(key):
 def vector_ontology(key):
     edges = window_edges(6, 20, 3, 4)
     return gffn.from_edges(
-        edges, dict.fromkeys(range(2, 6), 9), neuron=gffn.Perceptron(6), key=key
+        edges, dict.fromkeys(range(2, 6), 9), neuron=gffn.Perceptron(8), key=key
     )
 
 
@@ -91,7 +91,7 @@ def features(net, plan):
             found.add(f"{stage.forward.mode} {name}")
             if getattr(task.operation, "masked", False):
                 found.add("masked")
-            if isinstance(task.steps.rows, Window):
+            if any(isinstance(table, Window) for table in task.steps.params.values()):
                 found.add("window")
     return found
 

@@ -1,6 +1,7 @@
 """From a declared graph to a plan: inline, lay out, group and schedule, in NumPy."""
 
 from ._blueprint import Blueprint as Blueprint
+from ._cells import find_cells as find_cells
 from ._circuit import Circuit as Circuit
 from ._circuit import Column as Column
 from ._devices import DEVICES as DEVICES
@@ -28,4 +29,3 @@ from ._plan import Step as Step
 from ._plan import Task as Task
 from ._plan import Window as Window
 from ._skeleton import Skeleton as Skeleton
-from ._cells import find_cells as find_cells

@@ -1,6 +1,7 @@
 """Tasks whose steps hold whole units: all of a unit's inputs at once."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 
@@ -24,7 +25,8 @@ class Rounds:
         rounds = self.circuit.level[atoms] - self.levels.start
         # XLA turns a scatter of one row into an update that copies the whole array.
         least = 2 if rows == 1 and len(self.levels) > 1 else 1
-        return pack(rounds, len(self.levels), work, self.device, least)
+        device = replace(self.device, step_work=self.device.step_rows)
+        return pack(rounds, len(self.levels), work, device, least)
 
     def blocks(self, number: int, cells: Cells) -> Iterator[Task]:
         """One task for each bucket of sizes and fan-ins."""
@@ -44,7 +46,7 @@ class Rounds:
         work = slots * (1 + size // 8)  # a matrix product does eight units per gather
         if family.linear_field is None:
             # Every term is written out, so a large cell is done a few units at a time.
-            pieces = -(-size * slots // self.device.step_work)
+            pieces = -(-size * slots // self.device.step_rows)
             size = -(-size // pieces)
             work = size * slots
         members = Ragged.of_lengths(cells.size, np.arange(len(units.atom)))
@@ -126,7 +128,7 @@ class Rounds:
         skeleton, width = circuit.transfers[transfer]
         units = circuit.units_of(atoms[np.argsort(circuit.row[atoms])])
         owners = units.atom[::width]
-        items, bounds = self._pack(owners, 8 * width, width)
+        items, bounds = self._pack(owners, width, width)
         unit = lookup(np.arange(len(units.atom)).reshape(-1, width), items, -1)
         family, columns, step = None, {}, Step(lookup(units.row, unit), None, {})
         if number is not None:

@@ -8,7 +8,7 @@ from ..graph import Indices, Ragged
 from ._circuit import Circuit
 
 # Fewer units than this gain too little from sharing a gather.
-SMALLEST_CELL = 4
+SMALLEST_CELL = 8
 
 
 class Cells(NamedTuple):

@@ -14,7 +14,9 @@ class Device:
     dense_above: float
     """The density from which a matrix product, zeros included, beats a gather."""
     step_work: int
-    """The most work in one step of a loop, which bounds its temporary arrays."""
+    """The most work in one step of a loop."""
+    step_rows: int
+    """The most rows in a step's temporary arrays, where it writes out what it gathers."""
     step_overhead: int
     """The fixed cost of a step."""
     tile: int | None
@@ -28,6 +30,7 @@ _CPU = Device(
     unrolls_sparse=False,
     dense_above=0.2,
     step_work=1280,
+    step_rows=128,
     step_overhead=24,
     tile=256,
 )
@@ -41,6 +44,7 @@ _GPU = Device(
     unrolls_sparse=True,
     dense_above=1 / 48,
     step_work=2**16,
+    step_rows=2**16,
     step_overhead=2**12,
     tile=8192,
 )
@@ -51,6 +55,6 @@ DEVICES = {
     "tpu": replace(_GPU, dense_above=1 / 1024),
     # For derivatives of higher order, which JAX takes while the device is unknown.
     "portable": replace(
-        _CPU, lockstep=True, step_work=1024, step_overhead=64, tile=None
+        _CPU, lockstep=True, step_work=1024, step_rows=1024, step_overhead=64, tile=None
     ),
 }

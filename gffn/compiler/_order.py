@@ -5,7 +5,7 @@ import numpy as np
 
 from ..graph import offsets, ranges
 from ._devices import Device
-from ._plan import PAD, Pass, Pull, Sparse, Step, Task, Window
+from ._plan import PAD, Pass, Task, Window
 
 
 def arrange(phases: list[list[Task]], device: Device, reverse: bool = False) -> Pass:
@@ -52,10 +52,10 @@ def _with_idle_step(task: Task) -> Task:
 
 
 def _with_windows(task: Task) -> Task:
-    if isinstance(task.operation, Sparse | Pull):  # they read slot by slot
-        return task
-    *indices, fan_in = task.steps
-    return task._replace(steps=Step(*jax.tree.map(_window, indices), fan_in=fan_in))
+    # Only parameters get them. Rows are read and written in the same step, and around
+    # a slice update XLA may then copy the whole array at every step.
+    params = jax.tree.map(_window, task.steps.params)
+    return task._replace(steps=task.steps._replace(params=params))
 
 
 def _window(table: np.ndarray) -> np.ndarray | Window:

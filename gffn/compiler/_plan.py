@@ -38,12 +38,12 @@ Index = Int[np.ndarray | Array, "..."] | Window
 class Step(NamedTuple):
     """The tables of one step. In a `Task` each has a leading axis over the steps."""
 
-    rows: Index
+    rows: Any
     """The rows to write."""
     sources: Any
     """The rows to read, unless they are `rows`."""
     params: dict[int, Any]
-    """The entries to read, by column."""
+    """The entries to read, by column: tables or `Window`s."""
     fan_in: Any = None
 
 

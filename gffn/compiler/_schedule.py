@@ -62,7 +62,7 @@ def _dense_stage(
     circuit: Circuit, level: int, atoms: Indices, device: Device
 ) -> Stage | None:
     """The level as a few whole products, if it can be had so."""
-    whole = replace(device, step_work=2**30, step_overhead=2**30)
+    whole = replace(device, step_work=2**30, step_rows=2**30, step_overhead=2**30)
     rounds = Rounds(circuit, range(level, level + 1), whole)
     tasks: list[Task] = []
     for number, own in _groups(circuit.body_of[atoms], atoms):

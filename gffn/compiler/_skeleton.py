@@ -59,6 +59,10 @@ class Skeleton:
     def __hash__(self) -> int:
         return self._hash
 
+    def __getstate__(self) -> dict[str, object]:
+        """Leaves out the hash, which differs from process to process."""
+        return {"treedef": self.treedef, "leaves": self.leaves}
+
     @cached_property
     def _hash(self) -> int:
         # A treedef's own hash leaves out the static fields.

@@ -10,5 +10,6 @@ from ._jacobian import jacobian as jacobian
 from ._jacobian import jacobian_method as jacobian_method
 from ._jacobian import sensitivities as sensitivities
 from ._memory import check_fits as check_fits
+from ._problem import exact_products as exact_products
 from ._rules import jvp as jvp
 from ._rules import vjp as vjp

@@ -33,8 +33,11 @@ def take_last(array: Array, places: Indices) -> Array:
     """`array[..., places]`, as a slice where it is one."""
     if len(places) and (np.diff(places) == 1).all():
         return array[..., places[0] : places[-1] + 1]
-    entries = array.at[..., places.astype(np.int32)]
-    return entries.get(mode="promise_in_bounds", wrap_negative_indices=False)
+    # With an index for every entry, XLA keeps the gathered axis last in memory too.
+    index = jnp.broadcast_to(places.astype(np.int32), (*array.shape[:-1], len(places)))
+    return jnp.take_along_axis(
+        array, index, -1, mode="promise_in_bounds", wrap_negative_indices=False
+    )
 
 
 def _unit_sweeps(

@@ -19,7 +19,7 @@ from ..network import Network, as_targets, is_named
 from ._chain import take_last
 from ._factors import Layer, LayerFactors
 from ._memory import check_fits, chunk_size, map_chunks, sum_chunks
-from ._problem import Problem, exact_products
+from ._problem import Problem, on_any_device
 from ._rules import float_inputs
 
 Weights = Float[Array, "examples outputs"]
@@ -73,7 +73,7 @@ def gauss_newton(net: Network, xs: Any, weights: Any = None) -> Float[Array, "w 
 
 
 @jax.jit
-@exact_products
+@on_any_device
 def _gauss_newton(net: Network, xs: Array, weights: Any) -> Array:
     problem, weights = Problem(net), _weights(net, xs, weights)
     check_fits(
@@ -173,7 +173,7 @@ def gauss_newton_diagonal(
 
 
 @jax.jit
-@exact_products
+@on_any_device
 def _diagonal(net: Network, xs: Array, weights: Any) -> Array:
     problem, weights = Problem(net), _weights(net, xs, weights)
     layers = problem.factoring.layers
@@ -219,7 +219,7 @@ def ntk(
 
 
 @jax.jit
-@exact_products
+@on_any_device
 def _ntk(net: Network, xs: Array, other_xs: Array | None, weights: Any) -> Array:
     problem, others = Problem(net), xs if other_xs is None else other_xs
     shape = len(xs), net.out_size, len(others), net.out_size
@@ -277,7 +277,7 @@ def gradient_norms(
 
 
 @eqx.filter_jit
-@exact_products
+@on_any_device
 def _norms(net: Network, xs: Array, ys: Array | None, loss: Callable) -> Array:
     problem = Problem(net, output_dim=None if ys is None else 1)
 

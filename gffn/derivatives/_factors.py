@@ -14,6 +14,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jaxtyping import Array, Float
 
 from ..compiler import Circuit, Family, find_cells
@@ -56,8 +57,21 @@ def _is_affine(family: Family) -> bool:
     )
 
 
-def _is_contiguous(layer: Layer) -> bool:
-    return bool((np.diff(layer.flat.ravel()) == 1).all())
+def _spread_product(
+    first: Float[Array, "batch seeds _"],
+    places: Indices,
+    second: Float[Array, "batch _"],
+    others: Indices,
+) -> Float[Array, "batch seeds places"]:
+    def product(first: Array, second: Array) -> Array:
+        return take_last(first, places) * take_last(second, others)[:, None]
+
+    def unreachable(first: Array, second: Array) -> Array:
+        return jnp.zeros_like(first, shape=(*first.shape[:2], len(places)))
+
+    # XLA's CPU back end would fuse all that leads to the factors into this product, and
+    # redo it for each entry, four times slower. Only a branch stops it.
+    return lax.cond(lax.optimization_barrier(True), product, unreachable, first, second)
 
 
 class Factoring:
@@ -147,7 +161,9 @@ class Factoring:
         own = route(self.blueprint, rows, None, biases, local=True)
         return direct(own, point, ones, point.x[:, :0])
 
-    def layer_factors(self, point: Point, values: Array, a: Sensitivities) -> list[LayerFactors]:
+    def layer_factors(
+        self, point: Point, values: Array, a: Sensitivities
+    ) -> list[LayerFactors]:
         """`values` has every row for each example."""
         slopes = Sensitivities(self._slopes(point, self.rows)[:, None], self.rows)
         ones = jnp.ones_like(values[:, :1])
@@ -198,15 +214,11 @@ class Factoring:
 
         return jax.vmap(jax.vmap(one, (None, 0)))(point._replace(columns=()), bars)
 
-    def jacobian(self, point: Point, values: Array, a: Sensitivities) -> Float[Array, "batch seeds w"]:
+    def jacobian(
+        self, point: Point, values: Array, a: Sensitivities
+    ) -> Float[Array, "batch seeds w"]:
         circuit, (flat, rows, second) = self.circuit, self._tables
         batch, seeds, _ = a.array.shape
-        if (layers := self.layers) and all(map(_is_contiguous, layers)):
-            blocks = [
-                (delta[..., None] * x[:, None, None]).reshape(batch, seeds, layer.flat.size)
-                for layer, (delta, x) in zip(layers, self.layer_factors(point, values, a), strict=True)
-            ]
-            return jnp.concatenate(blocks, 2)
         factors = [values, jnp.ones_like(values[:, :1]), jnp.zeros_like(values[:, :1])]
         if self.separable_columns:
             ones = jnp.ones_like(point.x, shape=(batch, 1, len(self.rows)))
@@ -231,9 +243,7 @@ class Factoring:
             """Numbers count the two-factor entries first, and then the rest."""
             is_rest = chosen >= len(flat)
             own = chosen[~is_rest]
-            product = (
-                take_last(first, places[own]) * take_last(factors, second[own])[:, None]
-            )
+            product = _spread_product(first, places[own], factors, second[own])
             if not is_rest.any():
                 return product
             joined = jnp.concatenate(

@@ -14,7 +14,7 @@ from ..network import Network, NodeValues, point_of, unit_labels
 from ._chain import run
 from ._memory import check_fits, chunk_size, map_chunks
 from ._orders import Backprop
-from ._problem import Method, Problem, exact_products, output_size, seed_of
+from ._problem import Method, Problem, on_any_device, output_size, seed_of
 from ._rules import float_inputs
 
 
@@ -51,7 +51,7 @@ def jacobian(
 
 
 @eqx.filter_jit
-@exact_products
+@on_any_device
 def _jacobian(
     net: Network, x: Array, wrt: Any, method: Method, output_fn: Any
 ) -> Array:
@@ -129,7 +129,7 @@ def sensitivities(
 
 
 @eqx.filter_jit
-@exact_products
+@on_any_device
 def _sensitivities(
     net: Network, x: Array, names: tuple[Name, ...], output_fn: Any
 ) -> Array:

@@ -17,7 +17,6 @@ from ..compiler import (
     Device,
     Finish,
     Sparse,
-    Window,
     circuit_of,
     plan_of,
 )
@@ -84,10 +83,7 @@ class Planner:
                 is_dense = isinstance(op, Block) and op.family.linear_field is not None
                 if isinstance(op, Finish) or not (is_dense or isinstance(op, Sparse)):
                     continue
-                rows = steps.rows
-                if isinstance(rows, Window):
-                    rows = rows.start[:, None] + np.arange(np.prod(rows.shape))
-                rows = np.minimum(rows, circuit.n_rows)
+                rows = np.minimum(steps.rows, circuit.n_rows)
                 per_edge[rows] = _DENSE_EDGE if is_dense else _SPARSE_EDGE
         return circuit.size * (circuit.fan_in * per_edge[circuit.row] + _VISITED_ROW)
 

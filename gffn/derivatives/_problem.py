@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property, wraps
 from typing import Any, Literal
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -23,12 +24,32 @@ Method = Literal["auto", "direct", "backprop", "mixed"]
 
 def exact_products(function: Callable) -> Callable:
     """Float32 means float32 on every device, unless the user has asked for less."""
-    return wraps(function)(lambda *args, **kwargs: _exactly(function, args, kwargs))
+
+    @wraps(function)
+    def wrapped(*args: Any, **kwargs: Any) -> Any:
+        with jax.default_matmul_precision(matmul_precision()):
+            return function(*args, **kwargs)
+
+    return wrapped
 
 
-def _exactly(function: Callable, args: tuple, kwargs: dict) -> Any:
-    with jax.default_matmul_precision(matmul_precision()):
-        return function(*args, **kwargs)
+def on_any_device(function: Callable) -> Callable:
+    """Keeps float32 products exact, and leaves a sharded batch to XLA's partitioner."""
+
+    @wraps(function)
+    def wrapped(net: Network, x: Array, *others: Any) -> Any:
+        arrays, rest = eqx.partition((net, x, *others), eqx.is_array)
+
+        def call(arrays: Any) -> Any:
+            return function(*eqx.combine(arrays, rest))
+
+        mesh = jax.typeof(x).sharding.mesh
+        if mesh.explicit_axes:
+            replicated = jax.NamedSharding(mesh, jax.sharding.PartitionSpec())
+            call = jax.sharding.auto_axes(call, out_sharding=replicated)
+        return exact_products(call)(arrays)
+
+    return wrapped
 
 
 def output_size(function: Callable | None, net: Network, size: int = 0) -> int | None:
@@ -93,8 +114,14 @@ class Problem:
         self, xs: Array, seed: Callable[[Array], Seeds] | None
     ) -> tuple[Point, Array, Sensitivities]:
         exits, everything = self.circuit.exits, np.arange(self.circuit.n_rows)
-        values, point = linearise(route(self.blueprint, everything), point_of(self.net, xs)[0])
-        seeds = None if seed is None else seed(take_last(values, exits)).astype(values.dtype)
+        values, point = linearise(
+            route(self.blueprint, everything), point_of(self.net, xs)[0]
+        )
+        seeds = (
+            None
+            if seed is None
+            else seed(take_last(values, exits)).astype(values.dtype)
+        )
         return point, values, run(self.orders[self.choice], exits, point, seeds)
 
     def jacobian(
@@ -104,7 +131,11 @@ class Problem:
         if not len(self.rows):
             return jnp.zeros((len(xs), self.n_seeds, self.width), self.net.dtype)
         point, values, a = self._sensitivities(xs, seed)
-        return a.at(self.rows) if self.wrt == "inputs" else self.factoring.jacobian(point, values, a)
+        return (
+            a.at(self.rows)
+            if self.wrt == "inputs"
+            else self.factoring.jacobian(point, values, a)
+        )
 
     def layer_factors(
         self, xs: Float[Array, "batch inputs"], seed: Callable | None = None

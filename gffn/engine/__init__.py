@@ -4,8 +4,8 @@ from ._primitive import backprop as backprop
 from ._primitive import direct as direct
 from ._primitive import evaluate as evaluate
 from ._primitive import linearise as linearise
+from ._primitive import matmul_precision as matmul_precision
 from ._primitive import planning_for as planning_for
 from ._route import Route as Route
 from ._route import route as route
 from ._sweeps import Point as Point
-from ._primitive import matmul_precision as matmul_precision

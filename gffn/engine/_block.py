@@ -9,8 +9,9 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array
 
-from ..compiler import PAD, Block, Step, Window
+from ..compiler import PAD, Block, Step
 from ..neurons import REDUCTIONS, evolve
+from ..neurons._reductions import sum_over_slots
 from ._frame import Frame
 from ._units import Combine, sum_over_batch
 
@@ -82,7 +83,7 @@ class _Terms:
         self.mask = None
         if op.padded:
             slots = np.arange(x.shape[1], dtype=np.int32)[None, None]
-            real = (slots < step.fan_in[..., None]) & _is_real(step.rows)
+            real = (slots < step.fan_in[..., None]) & (step.rows != PAD)[..., None]
             self.mask = jnp.asarray(real)[..., None]
 
     def _terms(self) -> Array:
@@ -107,7 +108,8 @@ class _Terms:
         terms += [] if x_dot is None else [x_dot[:, None] * by_x]
         if not terms:
             return []
-        return [self._masked(self._through_reduction(sum(terms[1:], terms[0]))).sum(2)]
+        term_dot = self._through_reduction(sum(terms[1:], terms[0]))
+        return [sum_over_slots(self._masked(term_dot))]
 
     def vjp(self, total_bar: Array) -> tuple[dict[str, Array], Array]:
         by_x, by_field = self.neuron.term_partials(self.x)
@@ -118,11 +120,7 @@ class _Terms:
             )
             for name in self.fields
         }
-        return bars, self._masked(term_bar * by_x).sum(1)
-
-
-def _is_real(rows: object) -> Array | bool:
-    return True if isinstance(rows, Window) else (jnp.asarray(rows) != PAD)[..., None]
+        return bars, sum_over_slots(self._masked(term_bar * by_x).swapaxes(1, 2))
 
 
 def _edges(op: Block, step: Step, frame: Frame) -> _Linear | _Terms:

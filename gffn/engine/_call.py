@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
 
-from ..compiler import Device, plan_of
+from ..compiler import Device
 from . import _sweeps
 from ._route import Route
 from ._sweeps import Point
@@ -73,11 +73,6 @@ def execute(
         return _tiled(call, device, operands)
 
 
-def _loops(call: Call, device: Device) -> bool:
-    plan = plan_of(call.route.blueprint, call.route.needed, device)
-    return any(stage.forward.mode != "unrolled" for stage in plan)
-
-
 def _mapped(call: Call, device: Device, operands: Operands, n_shards: int) -> Linear:
     """An ensemble, or a derivative for each of several directions or examples."""
     point = operands.point
@@ -90,7 +85,7 @@ def _mapped(call: Call, device: Device, operands: Operands, n_shards: int) -> Li
     if not call.maps[0]:
         operands = operands._replace(point=point._replace(columns=()))
     # A loop tuned to the cache stays so only if the members take turns.
-    if not device.lockstep and n_shards == 1 and _loops(call, device):
+    if not device.lockstep and n_shards == 1 and _sweeps.has_loops(call.route, device):
         return lax.map(one, operands)
     return jax.vmap(one)(operands)
 
@@ -131,7 +126,11 @@ def _tiled(call: Call, device: Device, operands: Operands) -> Linear:
     much as fetching stored residuals from memory, and XLA never has to hold them.
     """
     batch = len(operands.point.x)
-    if device.tile is None or batch < 2 * device.tile or not _loops(call, device):
+    if (
+        device.tile is None
+        or batch < 2 * device.tile
+        or not _sweeps.has_loops(call.route, device)
+    ):
         return _sweep(call, device, operands)
     count = -(-batch // device.tile)
     extra = count * (-(-batch // (32 * count)) * 32) - batch

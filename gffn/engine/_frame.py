@@ -4,10 +4,9 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 import jax.numpy as jnp
-import numpy as np
 from jaxtyping import Array
 
-from ..compiler import PAD, Index, Step, Window
+from ..compiler import Index, Step
 from ._tape import Tape
 
 
@@ -18,7 +17,6 @@ class Frame:
     Tapes of rows have shape `[rows + 1, batch]`, and their last row stays zero.
     """
 
-    n_input_rows: int
     params: list[Tape]
     values: Tape
     arguments: Tape
@@ -30,8 +28,6 @@ class Frame:
     d_values: Tape = field(init=False)
     d_entries: Tape | None = None
     """Derivatives that enter or leave at the nodes' own outputs (Definition 8)."""
-    to_inputs: bool = False
-    """Whether the inputs are differentiated."""
     local: bool = False
     """See `Route.local`."""
 
@@ -87,14 +83,6 @@ class Frame:
         return None if still else self.d_values.read(sources)
 
     def push(self, sources: Index, bars: Array) -> None:
-        """Adds cotangents to rows, sparing the inputs unless they are asked for."""
-        if self.local:
-            return
-        if not self.to_inputs and not isinstance(sources, Window):
-            if isinstance(sources, np.ndarray):
-                if not ((sources >= self.n_input_rows) & (sources < PAD)).any():
-                    return
-            else:
-                sources = jnp.where(sources < self.n_input_rows, PAD, sources)
         # Add rather than set: each successor owes a row its share, equation (24).
-        self.d_values.add(sources, bars)
+        if not self.local:
+            self.d_values.add(sources, bars)

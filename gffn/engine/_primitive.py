@@ -141,7 +141,10 @@ def _lower(platform: str, context: Any, *arguments: Any, call: Call) -> Any:
     context = context.replace(
         avals_in=plain(context.avals_in), avals_out=plain(context.avals_out)
     )
-    return mlir.lower_fun(program, multiple_results=True)(context, *arguments)
+    mesh = jax.sharding.get_abstract_mesh()
+    automatic = dict.fromkeys(mesh.explicit_axes, jax.sharding.AxisType.Auto)
+    with jax.sharding.use_abstract_mesh(mesh.update_axis_types(automatic)):
+        return mlir.lower_fun(program, multiple_results=True)(context, *arguments)
 
 
 mlir.register_lowering(sweep_p, partial(_lower, "gpu"))
@@ -196,6 +199,9 @@ def _jvp_of_derivative(call: Call, operands: Operands, dots: Operands) -> Any:
             return _flat(execute(call, DEVICES["portable"], fresh))
 
         pairs = [primals[i] for i in moving], [tangents[i] for i in moving]
+        shardings = [jax.typeof(result).sharding for result in results]
+        if shardings[0].mesh.explicit_axes:  # the sweeps are written without mesh types
+            sweep = jax.sharding.auto_axes(sweep, out_sharding=shardings)
         terms.append(jax.jvp(sweep, *pairs)[1])
     if not terms:
         return results, [ad.Zero(jax.typeof(r).to_tangent_aval()) for r in results]

@@ -26,7 +26,9 @@ class Route:
 
     @cached_property
     def _key(self) -> tuple[Blueprint, bytes]:
-        return self.blueprint, digest(self.exits, self.entries, self.columns, self.local)
+        return self.blueprint, digest(
+            self.exits, self.entries, self.columns, self.local
+        )
 
     def __hash__(self) -> int:
         return hash(self._key)

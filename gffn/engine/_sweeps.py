@@ -35,18 +35,23 @@ def _frame(route: Route, point: Point) -> Frame:
     )
     scale = None if point.scale is None else Tape.of(point.scale)
     params = [Tape.of(column) for column in point.columns]
-    return Frame(circuit.n_input_rows, params, values, arguments, scale)
+    return Frame(params, values, arguments, scale)
+
+
+def has_loops(route: Route, device: Device) -> bool:
+    plan = plan_of(route.blueprint, route.needed, device)
+    return any(stage.forward.mode != "unrolled" for stage in plan)
 
 
 def forward(route: Route, device: Device, point: Point) -> tuple[Rows, Point]:
     """Definition 7: the values at the exits, and the point with all rows filled in."""
     frame = _frame(route, point)
-    plan = plan_of(route.blueprint, route.needed, device)
     # `x` arrives transposed. Before a scatter XLA does that with its own routine; before
     # a slice update it does it in a fused loop that is ten times slower.
-    layered = all(stage.forward.mode == "unrolled" for stage in plan)
-    frame.values.set((np if layered else jnp).arange(len(point.x)), point.x)
-    for stage in plan:
+    frame.values.set(
+        (jnp if has_loops(route, device) else np).arange(len(point.x)), point.x
+    )
+    for stage in plan_of(route.blueprint, route.needed, device):
         run(stage.forward, "forward", frame)
     y = frame.values.read(route.exits)
     return y, point._replace(
@@ -60,8 +65,10 @@ def _derivative_frame(
     if point.values is None:
         _, point = forward(route, device, point)
     frame = _frame(route, point)
-    is_input = route.entries < frame.n_input_rows
-    frame.to_inputs, frame.local = bool(is_input.any()), route.local
+    frame.local, is_input = route.local, route.entries < len(point.x)
+    if not is_input.any() and has_loops(route, device):
+        # The inputs, often most of an ontology's rows, then need no derivatives.
+        frame.d_values = Tape(frame.values.shape, frame.values.dtype, len(point.x))
     if not is_input.all():
         frame.d_entries = Tape(frame.values.shape, frame.values.dtype)
     return frame, is_input
@@ -94,9 +101,7 @@ def backprop(
     }
     frame.d_values.add(route.exits, exit_bars)
     for stage in reversed(plan_of(route.blueprint, route.visited, device)):
-        passes = (
-            stage.backward_to_inputs if frame.to_inputs else stage.backward_to_nodes
-        )
+        passes = stage.backward_to_inputs if is_input.any() else stage.backward_to_nodes
         for one in passes:
             run(one, "backprop", frame)
     bars = [tape.array() for tape in frame.d_params.values()]

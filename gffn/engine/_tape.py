@@ -3,6 +3,7 @@
 import bisect
 import math
 from collections.abc import Iterator
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -28,6 +29,10 @@ def _runs(index: Index) -> list[tuple[int, int]] | None:
     return [*zip(flat[starts].tolist(), (flat[starts] + lengths).tolist(), strict=True)]
 
 
+def _is_padding(index: Index) -> bool:
+    return isinstance(index, np.ndarray) and bool((index >= PAD).all())
+
+
 class Tape:
     """It starts as zeros and is held in segments, each an array or `None` for zeros.
 
@@ -35,9 +40,14 @@ class Tape:
     does. The segments are joined only when a gather or a loop needs one array.
     """
 
-    def __init__(self, shape: tuple[int, ...], dtype: DTypeLike):
-        self.shape, self.dtype = shape, dtype
-        self._bounds: list[int] = [0, shape[0]]
+    def __init__(self, shape: tuple[int, ...], dtype: DTypeLike, first: int = 0):
+        """Entries before `first` take no memory, and act as padding."""
+        self.shape, self.dtype, self.first = (
+            (shape[0] - first, *shape[1:]),
+            dtype,
+            first,
+        )
+        self._bounds: list[int] = [0, self.shape[0]]
         self._segments: list[Array | None] = [None]
 
     @classmethod
@@ -82,17 +92,24 @@ class Tape:
             parts.append(self._zeros(high - low) if part is None else part[own])
         return jnp.concatenate(parts)
 
+    def _shifted(self, index: Any) -> Index:
+        if not self.first:
+            return index
+        xp = np if isinstance(index, np.ndarray) else jnp
+        return xp.where((index < self.first) | (index >= PAD), PAD, index - self.first)
+
     def is_zero(self, index: Index) -> bool:
         """Whether the entries are known never to have been written."""
+        index = self._shifted(index)
         if not isinstance(index, np.ndarray):
             return False
         met = np.unique(np.searchsorted(self._bounds, index[index < PAD], "right") - 1)
         return all(self._segments[i] is None for i in met)
 
     def read(self, index: Index, fill: float | None = None) -> Array:
-        """Padded slots give `fill`, or by default the last entry."""
-        shape = (*index.shape, *self.shape[1:])
-        if not math.prod(shape) or not self.shape[0]:
+        """Padded slots give `fill`, or by default the last entry, which must be 0."""
+        index, shape = self._shifted(index), (*index.shape, *self.shape[1:])
+        if not math.prod(shape) or not self.shape[0] or _is_padding(index):
             return jnp.full(shape, fill or 0, self.dtype)
         if isinstance(index, Window):
             return self._window(index).reshape(shape)
@@ -117,8 +134,8 @@ class Tape:
         self._write(index, values, False)
 
     def _write(self, index: Index, values: Array, adds: bool) -> None:
-        shape = (*index.shape, *self.shape[1:])
-        if not math.prod(shape) or not self.shape[0]:
+        index, shape = self._shifted(index), (*index.shape, *self.shape[1:])
+        if not math.prod(shape) or not self.shape[0] or _is_padding(index):
             return
         values = jnp.broadcast_to(values, shape).astype(self.dtype)
         flat = values.reshape(-1, *self.shape[1:])
