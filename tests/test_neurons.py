@@ -12,6 +12,7 @@ from gffn.neurons import RADIAL, TRANSFERS, WrongRuleError
 
 from .graphs import Gate, Leaky, normal
 from .oracle import FUNCTIONS, assert_close
+from .test_network import quick_compiles  # noqa: F401
 
 KINDS = {
     "perceptrons": [
@@ -320,7 +321,7 @@ def test_a_rotation_stays_one():
 def test_a_neuron_called_alone_converts_integers_and_needs_its_parameters():
     assert gffn.AutodiffNeuron(lambda x: x / 2)(np.array([1, 3])).tolist() == [0.5, 1.5]
     for neuron in (gffn.Perceptron(2), gffn.HyperBF(2)):
-        with pytest.raises(ValueError, match="has no `.*` yet"):
+        with pytest.raises(ValueError, match=r"has no `.*` yet"):
             neuron(np.ones(3))
 
 

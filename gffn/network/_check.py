@@ -20,6 +20,7 @@ from ._data import as_inputs
 from ._network import Network
 
 _EXAMPLES = 13
+_RUN_ONCE = {"xla_backend_optimization_level": 0}  # compiling is all the cost
 Visitor = Callable[[Name, AbstractNeuron, Array, list[Shape]], None]
 
 
@@ -65,7 +66,8 @@ def check_neuron(
     xs = xs.reshape(math.prod(xs.shape[:-1]), net.in_size)
     # The single rules come first, since a wrong one spoils all that follows.
     for compare in (_compare_rules, _compare_sweeps):
-        for comparison in jax.jit(partial(compare, noise, title))(net, xs):
+        run = jax.jit(partial(compare, noise, title), compiler_options=_RUN_ONCE)
+        for comparison in run(net, xs):
             comparison.check()
 
 

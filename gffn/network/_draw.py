@@ -11,10 +11,14 @@ from jax.typing import DTypeLike
 from jaxtyping import Bool, PRNGKeyArray
 
 from ..compiler import Circuit, Family, General
-from ..graph import Indices, Ragged
+from ..graph import Indices, Ragged, offsets
 from ..neurons import AbstractEdgewiseNeuron, Draw, evolve
 from ._arrays import host, is_traced, join, put, repeat, segment_sums
+from ._parameters import summed_weights
 
+# However deep a network is, its units mix their inputs as much as this many random
+# levels would.
+_MIXING = 2
 Given = dict[str, tuple[Any, Bool[np.ndarray, " entries"]]]
 
 
@@ -95,18 +99,28 @@ class _Drawer:
         taken, self.noise = self.noise[:count], self.noise[count:]
         return taken
 
-    def _edge_noise(self, atoms: Indices) -> Any:
-        """A product of many random norms tends to zero, so each node's is made exact.
+    def _preserving(self, noise: Any, atoms: Indices, lengths: Indices) -> Any:
+        """Noise for the weights of a deep network. `lengths` are the units' fan-ins.
 
-        The first level keeps its spread, or units with one input would be all alike.
+        A product of many random matrices tends to zero even if each row has norm 1.
+        So each unit mostly passes on one input, its neighbour the next one, and only
+        the rest of its variance mixes them. Then each node's norm is made exact.
         """
-        counts = self.circuit.size[atoms] * self.circuit.fan_in[atoms]
-        noise = self._take_noise(int(counts.sum()))
-        exact = ((self.circuit.level[atoms] > 0) & (counts > 0)).astype(self.dtype)
-        power = segment_sums(noise * noise, counts) / np.maximum(
-            counts, 1, dtype=exact.dtype
+        level = self.circuit.level[atoms]
+        mixed = min(1.0, _MIXING / (self.circuit.level.max() + 1))
+        units = np.flatnonzero(lengths * np.repeat(level, self.circuit.size[atoms]))
+        passed = np.zeros(len(noise), self.dtype)
+        passed[offsets(lengths)[units] + units % lengths[units]] = np.sqrt(
+            lengths[units] * (1 / mixed - 1)
         )
-        return noise / repeat((power * exact + (1 - exact)) ** 0.5, counts)
+        noise = noise + passed * (2 * (noise > 0).astype(self.dtype) - 1)
+        # The first level counts as one node, or units with one input would be alike.
+        counts = self.circuit.size[atoms] * self.circuit.fan_in[atoms]
+        counts = np.append(counts[level == 0].sum(), counts[level > 0])
+        power = segment_sums(noise * noise, counts) / np.maximum(counts, 1).astype(
+            self.dtype
+        )
+        return noise / repeat(power**0.5, counts)
 
     def family(self, family: Family, atoms: Indices, given: Given) -> dict[str, Any]:
         circuit, parts = self.circuit, []
@@ -141,7 +155,10 @@ class _Drawer:
 
         drawn = {}
         for name in family.edge_fields:
-            values = draw(name, self._edge_noise(atoms), repeat(fan_in, lengths), rest)
+            noise = self._take_noise(len(rest))
+            if self.deep and name == summed_weights(family):
+                noise = self._preserving(noise, atoms, lengths)
+            values = draw(name, noise, repeat(fan_in, lengths), rest)
             column, known = given[name]
             drawn[name] = _keeping(values, column[edges], known[edges], self.dtype)
         total = np.zeros(len(lengths), self.dtype)

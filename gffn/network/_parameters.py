@@ -7,6 +7,7 @@ from jaxtyping import Bool
 
 from ..compiler import Blueprint, Family, Kind, circuit_of
 from ..graph import Graph, Indices, Name, Ragged, listing, offsets, ranges, several
+from ..neurons import REDUCTIONS
 from ._edge_lists import as_edge_list
 
 
@@ -16,10 +17,16 @@ def family_of(kind: Kind | Blueprint) -> Family | None:
     return body if isinstance(body, Family) else None
 
 
-def _weight_field(family: Family) -> int:
-    """The place of the field that users mean by an edge's weight, or -1."""
+def _weights(family: Family) -> str | None:
+    """The field that users mean by an edge's weight."""
     name = family.neuron.linear_field() or "weight"
-    return family.edge_fields.index(name) if name in family.edge_fields else -1
+    return name if name in family.edge_fields else None
+
+
+def summed_weights(family: Family) -> str | None:
+    """The weights' field, if the terms are added up."""
+    adds = REDUCTIONS[family.neuron.reduction].partials is None
+    return _weights(family) if adds else None
 
 
 class Layout:
@@ -78,9 +85,16 @@ class Layout:
             )
         return self.of_edges(np.repeat(edges, counts), ranges(0, counts)).values
 
-    def weights(self) -> tuple[Indices, Indices]:
-        """The positions of all edge weights, and their edges."""
-        field = self.by_vertex(_weight_field, -1)[self.target]
+    def weights(
+        self, name_in: Callable[[Family], str | None] = _weights
+    ) -> tuple[Indices, Indices]:
+        """The positions of the edges' weights, and their edges."""
+
+        def place(family: Family) -> int:
+            name = name_in(family)
+            return -1 if name is None else family.edge_fields.index(name)
+
+        field = self.by_vertex(place, -1)[self.target]
         edges = np.flatnonzero(field >= 0)
         entries = self.of_edges(edges, field[edges])
         return entries.values, np.repeat(edges, entries.lengths)

@@ -7,11 +7,11 @@ from jaxtyping import Bool
 
 from ..compiler import Blueprint, Kind
 from ..graph import Graph, Indices, Name
-from ..neurons import REDUCTIONS, AbstractGeneralNeuron, Shape, evolve
+from ..neurons import AbstractGeneralNeuron, Shape, evolve
 from ._arrays import take
 from ._correspondence import correspondence
 from ._declare import Declaration, Draft, Neuron, declare
-from ._parameters import Layout, family_of, node_entries
+from ._parameters import Layout, family_of, node_entries, summed_weights
 from ._structure import Expanded
 
 
@@ -78,7 +78,5 @@ def _neutral_weights(
     """The weights of new edges into sums and means, which 0 keeps out of the total."""
     if not is_new.any():
         return np.zeros(0, int)
-    layout = Layout(blueprint)
-    positions, edges = layout.weights()
-    adds = layout.by_vertex(lambda f: REDUCTIONS[f.neuron.reduction].partials is None)
-    return positions[is_new[positions] & (adds[layout.target[edges]] > 0)]
+    positions, _ = Layout(blueprint).weights(summed_weights)
+    return positions[is_new[positions]]

@@ -81,7 +81,7 @@ class Draw(NamedTuple):
     """What an initial value may depend on. Each array has one entry per value."""
 
     noise: Float[Array, " values"]
-    """Random draws of mean 0 and variance 1."""
+    """Random draws of mean 0 and variance 1; for a deep network's weights, uneven."""
     fan_in: Float[Array, " values"]
     """The number of inputs of the unit, and 1 if it has none."""
     rest: Float[Array, " values"]

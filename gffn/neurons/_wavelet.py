@@ -52,7 +52,8 @@ def _cover(
     size: int, mother: str, x: Samples, rng: np.random.Generator
 ) -> dict[str, np.ndarray]:
     fan_in = x.shape[1]
-    width = spread(x) * reach(size, fan_in)
+    # A wavelet has mean 0, so it takes a wider one to make up a smooth function.
+    width = spread(x) * reach(size, fan_in, overlap=6)
     if mother == "product":
         width = width / fan_in**0.5
     return {"translation": scatter(x, size, rng), "log_dilation": -np.log(width)}
