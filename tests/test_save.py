@@ -1,3 +1,4 @@
+import enum
 import functools
 import hashlib
 import io
@@ -139,6 +140,30 @@ def test_custom_things_are_named_when_missing(path, key):
     for wrong, cause in [(Gate, "fields"), (double, "needs a class"), (int, "rebuilt")]:
         with pytest.raises(ValueError, match=cause):
             gffn.load(path, custom | {"Leaky": wrong})
+
+
+def test_enums_methods_and_plain_objects(path):
+    class Side(enum.Enum):
+        LEFT, RIGHT = -1, 1
+
+    class Triple:
+        def __call__(self, x):
+            return 3 * x
+
+    class Shift(eqx.Module):
+        by: dict
+        side: Side
+        after: Triple
+
+        def apply(self, x):
+            return self.after(x + self.side.value * self.by["size"])
+
+    shift = Shift({"size": jnp.ones(1)}, Side.LEFT, Triple())
+    gffn.save(path, gffn.Network({"x": 1}, {"y": (shift.apply, ["x"])}))
+    loaded = gffn.load(path, [shift, Shift.apply, Side, shift.after])
+    assert loaded(np.array([5.0])).tolist() == [12.0]
+    with pytest.raises(ValueError, match=r"'Triple\(\)'"):
+        gffn.load(path, [Shift, Shift.apply, Side, Triple])
 
 
 def test_a_class_whose_fields_moved_does_not_get_the_wrong_values(path):

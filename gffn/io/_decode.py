@@ -5,6 +5,7 @@ import functools
 import math
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from enum import Enum
 from typing import Any
 
 import jax.numpy as jnp
@@ -187,7 +188,7 @@ def _instance(kind: Any, values: dict[str, Any]) -> Any:
         raise ValueError(f"It needs a class where `custom` has {kind!r:.80}.")
     if issubclass(kind, functools.partial):
         return kind(values["func"], *values["args"], **values["keywords"])
-    if issubclass(kind, tuple):
+    if issubclass(kind, tuple | Enum):
         return kind(**values)
     fields = [f for f in dataclasses.fields(kind) if f.init or f.name in values]
     for field in fields:

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable
+from enum import Enum
 from typing import Any
 
 import jax
@@ -12,8 +13,8 @@ import numpy as np
 from ..compiler import Blueprint, Family, Kind
 from ..graph import Name
 from ..network import Structure
-from ..neurons import Transfer, evolve
-from ._vocabulary import built_ins, identity_of, name_of
+from ..neurons import evolve
+from ._vocabulary import built_ins, has_fields, identity_of, name_of
 
 Json = Any
 COLLECTIONS = {"tuple": tuple, "list": list, "frozenset": frozenset}
@@ -135,12 +136,11 @@ def _fields(value: Any) -> dict[str, Any] | None:
     """What an object is made of, or `None` if it can only be named."""
     if type(value) in (functools.partial, jax.tree_util.Partial):
         return {"func": value.func, "args": value.args, "keywords": value.keywords}
-    if isinstance(value, tuple) and hasattr(value, "_asdict"):
-        return value._asdict()  # pyright: ignore
-    is_wrapper = hasattr(value, "__wrapped__") and hasattr(value, "__name__")
-    if isinstance(value, type | Transfer) or is_wrapper:
-        return None
-    if not dataclasses.is_dataclass(value):
+    if issubclass(type(value), tuple) and hasattr(type(value), "_asdict"):
+        return value._asdict()
+    if isinstance(value, Enum):
+        return {"value": value.value}
+    if not has_fields(value):
         return None
     # A default that `__init__` does not take belongs to the class, not to the object.
     return {

@@ -76,7 +76,8 @@ def unroll(
         raise ValueError("A name that ends in `@` and a number clashes with a copy's.")
 
     weight = None if given.weight is None else given.weight[row]
-    unrolled = EdgeList(tuple(names), *numbers.reshape(2, -1), weight)
+    source, target = numbers.reshape(2, -1)
+    unrolled = EdgeList(tuple(names), source, target, weight)
     net = from_edges(unrolled, inputs, outputs, neuron=neurons, dtype=dtype, key=key)
     kept = np.bincount(row, minlength=len(given.source)) > 0
     net = net.tie(*groups.values()).freeze(starts)

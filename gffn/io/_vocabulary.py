@@ -1,5 +1,6 @@
 """All that a file can name: a fixed table, and what the user passes as `custom`."""
 
+import dataclasses
 import functools
 import inspect
 from collections.abc import Iterable, Mapping
@@ -53,6 +54,7 @@ _MEMBERS = {
     "jax.tree_util": (jax.tree_util, "Partial"),
     "functools": (functools, "partial"),
 }
+_BOUND_METHOD = type(neurons.Perceptron().term)
 
 
 @functools.cache
@@ -74,6 +76,7 @@ def built_ins() -> dict[str, Any]:
         **table,
         **{transfer.name: transfer for transfer in transfers},
         "gffn.Network": Network,
+        "equinox.BoundMethod": _BOUND_METHOD,
         "equinox.nn.MLP.final_activation": mlp_defaults["final_activation"].default,
     }
 
@@ -88,18 +91,30 @@ def identity_of(value: object) -> object:
 def name_of(value: object) -> str:
     if isinstance(value, Transfer):
         return value.name
-    return getattr(value, "__name__", type(value).__name__)
+    # The brackets keep an instance from being taken for its class.
+    return getattr(value, "__name__", f"{type(value).__name__}()")
+
+
+def has_fields(value: object) -> bool:
+    """Whether a file holds the object's fields, and so needs only its class."""
+    if isinstance(value, type | Transfer) or not dataclasses.is_dataclass(value):
+        return False
+    return isinstance(value, _BOUND_METHOD) or not hasattr(value, "__wrapped__")
+
+
+def _as_needed(value: object) -> object:
+    return type(value) if has_fields(value) else value
 
 
 def as_custom(custom: Custom) -> Mapping[str, Any]:
     if isinstance(custom, Mapping):
-        return custom
+        return {name: _as_needed(value) for name, value in custom.items()}
     if isinstance(custom, str):
         raise TypeError("`custom` takes classes and functions, not their names.")
     if not isinstance(custom, Iterable) or callable(custom):
         custom = [] if custom is None else [custom]
     table: dict[str, Any] = {}
-    for value in custom:
+    for value in map(_as_needed, custom):
         if table.setdefault(name_of(value), value) is not value:
             raise TypeError(
                 f"Two items of `custom` are named {name_of(value)!r}. Pass a dict."
