@@ -229,6 +229,7 @@ def test_display_needs_no_values(small):
     assert shown[0] == repr(hollow) == repr(small.mask()) == expected
     assert shown[1] == hollow.summary()
     assert "2 Perceptron" in shown[1]
+    assert "reach no output: 2 neurons" in gffn.free(small, "y").summary()
     with pytest.raises(ValueError, match=r"eqx\.combine"):
         hollow(np.ones(2))
 

@@ -60,7 +60,7 @@ class Network(AbstractPacked):
 
     params: dict[str, Array]
     frozen: dict[str, Array]
-    structure: Structure = eqx.field(static=True)
+    structure: Structure = eqx.field(static=True, repr=False)
 
     def __init__(
         self,

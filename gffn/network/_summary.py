@@ -32,7 +32,7 @@ class Text(str):
 
 
 def _count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}" + "s" * (number != 1)
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
 def headline(structure: Structure) -> str:
@@ -73,7 +73,7 @@ def _describe(task: Task) -> str | None:
     if isinstance(op, Finish):
         return None
     # A window's shape leaves out the axis over the steps.
-    slots = steps.sources.shape[-1]  # pyright: ignore
+    slots = steps.sources.shape[-1]
     if isinstance(op, Sparse):
         what = f"{'gather' if op.weights is not None else 'route'} in chunks of {slots}"
     elif isinstance(op, Mapped):

@@ -21,7 +21,7 @@ class GaussianBars(AbstractEdgewiseNeuron):
     weight: Parameter = eqx.field(default=None, kw_only=True)
     centre: Parameter = eqx.field(default=None, kw_only=True)
     log_width: Parameter = eqx.field(default=None, kw_only=True)
-    reduction: str = eqx.field(static=True, default="sum", init=False, repr=False)
+    reduction = "sum"
 
     def _scaled(self, x: Array) -> tuple[Array, Array]:
         """u = (x - centre) / s, and 1 / s."""

@@ -45,7 +45,7 @@ class DiagonalQuadratic(AbstractEdgewiseNeuron):
     quadratic: Parameter
     weight: Parameter
     bias: Parameter
-    reduction: str = eqx.field(static=True, default="sum", init=False, repr=False)
+    reduction = "sum"
 
     def __init__(
         self,

@@ -109,7 +109,7 @@ class RBF(AbstractEdgewiseNeuron):
     width: str = eqx.field(static=True)
     centre: Parameter
     log_width: Parameter
-    reduction: str = eqx.field(static=True, default="sum", init=False, repr=False)
+    reduction = "sum"
 
     def __init__(
         self,

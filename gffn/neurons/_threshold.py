@@ -30,7 +30,7 @@ class VectorThreshold(AbstractEdgewiseNeuron):
     transfer: Callable
     weight: Parameter
     threshold: Parameter
-    reduction: str = eqx.field(static=True, default="sum", init=False, repr=False)
+    reduction = "sum"
 
     def __init__(
         self,
