@@ -161,7 +161,7 @@ def training(net, xs) -> Iterator[Cell]:
         lambda r: loss_falls(r[0]),
     )
     yield cell
-    optimizers = {"Adam step": (adam, int(np.clip(0.2 / cell.steady, 3, 2000)))}
+    optimizers = {"Adam step": (adam, int(np.clip(0.2 / cell.steady, 10, 2000)))}
     if len(net.flat_params()) <= 2000:
         optimizers["Levenberg-Marquardt step"] = gffn.LevenbergMarquardt(), 5
     for feature, (optimizer, epochs) in optimizers.items():

@@ -21,7 +21,7 @@ PLANS = {
         step_work=24,
         step_rows=12,
         step_overhead=1,
-        tile=2,
+        tile=1,
     ),
     "lockstep": replace(
         DEVICES["portable"], unrolled_levels=0, step_work=24, step_rows=12

@@ -27,7 +27,7 @@ def value_jvp_vjp(function, w, xs):
     return all_three(w, xs)
 
 
-def check(net, plans, batch=5, tolerance=1e-10):
+def check(net, plans, batch=19, tolerance=1e-10):
     w, xs = net.flat_params(), normal(0, batch, net.in_size).astype(net.dtype)
     expected = value_jvp_vjp(Oracle(net).batch, w, xs)
     for plan in plans:
@@ -57,7 +57,7 @@ def test_float32(float32, kinds):
     check(net, ["cpu"], tolerance=2e-4)
 
 
-@pytest.mark.parametrize("batch", [1, 64, 75, 256, 600])
+@pytest.mark.parametrize("batch", [1, 64, 75, 1100, 4200])
 def test_every_batch_size_gives_the_same_answer(key, batch):
     net = gffn.from_edges(window_edges(4, 14, 3, 6), key=key)
     check(perturbed(net), ["cpu"], batch)
@@ -72,6 +72,12 @@ def half_connected(key):
         for b in range(low + 6, low + 12)
     ]
     return gffn.from_edges([pair for pair in pairs if rng.random() < 0.7], key=key)
+
+
+def two_layers(neuron, key):
+    return gffn.Network(
+        {"x": 4}, {"h": (neuron, ["x"]), "y": (neuron, ["h", "x"])}, key=key
+    )
 
 
 def vector_ontology(key):
@@ -101,6 +107,9 @@ def features(net, plan):
     [
         (partial(gffn.mlp, [3, 5, 4, 2], shortcuts=True), "cpu", "unrolled Block"),
         (partial(gffn.mlp, [3, *[16] * 14, 2], "gelu"), "cpu", "window"),
+        (partial(two_layers, gffn.DiagonalQuadratic(3)), "cpu", "unrolled Block"),
+        (partial(two_layers, gffn.GaussianBars(3)), "cpu", "unrolled Block"),
+        (partial(two_layers, gffn.GaussianBars(9)), "small steps", "nested Block"),
         (half_connected, "cpu", "masked"),
         (half_connected, "small steps", "nested Sparse"),
         (half_connected, "lockstep", "lockstep Sparse"),
@@ -119,6 +128,7 @@ def test_each_kind_of_stage(key, build, plan, feature):
     [
         gffn.Perceptron(1, reduction="product"),
         gffn.Perceptron(2, reduction="median"),
+        gffn.Perceptron(1, reduction="maxabs"),
         gffn.RBF(1),
         gffn.Wavelet(3),
         gffn.Quadratic(1),

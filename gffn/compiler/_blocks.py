@@ -31,7 +31,7 @@ class Rounds:
     def blocks(self, number: int, cells: Cells) -> Iterator[Task]:
         """One task for each bucket of sizes and fan-ins."""
         fan_in = np.maximum(self.circuit.fan_in[cells.leaders], 1)
-        least_gain = 16 * self.device.step_overhead
+        least_gain = 3 * self.device.step_overhead
         sizes = buckets(cells.size, fan_in, least_gain)
         for size in np.unique(sizes):
             alike = np.flatnonzero(sizes == size)
@@ -93,9 +93,7 @@ class Rounds:
             step.params.clear()
         params = step.params | {columns[name]: edges for name in family.edge_fields}
         step = step._replace(sources=sources, params=params)
-        padded = self.device.lockstep or bool(
-            (unit < 0).any() or (sources == PAD).any()
-        )
+        padded = bool((unit < 0).any() or (sources == PAD).any())
         return Task(Block(family, columns, padded, masked), step, bounds)
 
     def _unit_step(

@@ -20,7 +20,11 @@ class Device:
     step_overhead: int
     """The fixed cost of a step."""
     tile: int | None
-    """The most examples that go through a loop at once."""
+    """How many examples go through a loop at once."""
+
+    def tile_for(self, n_rows: int) -> int | None:
+        """A small network takes more, which spreads the fixed cost of its steps."""
+        return self.tile and self.tile * max(min(1024 // n_rows, 8), 1)
 
 
 # Steps whose gathered rows stay in the first two cache levels; measured on x86.

@@ -46,6 +46,21 @@ class Family:
         is_sum = REDUCTIONS[self.neuron.reduction].partials is None
         return self.neuron.linear_field() if is_sum else None
 
+    @cached_property
+    def is_linear_in_parameters(self) -> bool:
+        """Whether the terms are summed, and their partials involve no parameter."""
+        if REDUCTIONS[self.neuron.reduction].partials is not None:
+            return False
+
+        def partials(param: Any, x: Any) -> dict:
+            neuron = evolve(self.neuron, **dict.fromkeys(self.edge_fields, param))
+            return neuron.term_partials(x)[1]
+
+        # A partial that involved one would broadcast to its shape.
+        shapes = (jax.ShapeDtypeStruct(shape, np.float32) for shape in [(2, 1), (1, 3)])
+        found = jax.eval_shape(partials, *shapes).values()
+        return bool(found) and all(by.shape == (1, 3) for by in found)
+
     def params_per_unit(self, fan_in: Count) -> Count:
         return len(self.edge_fields) * fan_in + len(self.unit_fields)
 

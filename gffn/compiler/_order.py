@@ -5,7 +5,7 @@ import numpy as np
 
 from ..graph import offsets, ranges
 from ._devices import Device
-from ._plan import PAD, Pass, Task, Window
+from ._plan import PAD, Block, Pass, Task, Window
 
 
 def arrange(phases: list[list[Task]], device: Device, reverse: bool = False) -> Pass:
@@ -48,7 +48,9 @@ def _with_idle_step(task: Task) -> Task:
     def extend(table: np.ndarray) -> np.ndarray:
         return np.concatenate([table, np.full_like(table[:1], PAD)])
 
-    return task._replace(steps=jax.tree.map(extend, task.steps))
+    op = task.operation
+    op = op._replace(padded=True) if isinstance(op, Block) else op
+    return Task(op, jax.tree.map(extend, task.steps), task.bounds)
 
 
 def _with_windows(task: Task) -> Task:

@@ -18,6 +18,8 @@ from ._sparse import Edges, routed_edges, sparse_task, weighted_edges
 # An unrolled level is more code, so it has few products, and beside a loop large ones.
 _MOST_PRODUCTS, _MOST_AT_EACH_END, _LEAST_WORK_BESIDE_LOOP = 6, 3, 1024
 _MOST_MASKED_ENTRIES = 2**24
+# Terms that are written out leave the cache beyond this many, and go in a loop.
+_MOST_TERMS = 4096
 
 
 def schedule(circuit: Circuit, atoms: Indices, device: Device) -> Plan:
@@ -71,7 +73,10 @@ def _dense_stage(
             len(own) <= _MOST_PRODUCTS or len(own) * body.fan_in <= device.step_work
         ):
             tasks.append(rounds.mapped(number, own))
-        elif isinstance(body, Family) and body.linear_field is not None:
+        elif isinstance(body, Family) and (
+            body.is_linear_in_parameters
+            or (circuit.size[own] * circuit.fan_in[own]).sum() <= _MOST_TERMS
+        ):
             cells = find_cells(circuit, own, smallest=0)
             if len(cells.size) <= _MOST_PRODUCTS // 2:
                 for cell, leader in enumerate(cells.leaders):
@@ -79,7 +84,7 @@ def _dense_stage(
                     tasks.append(
                         rounds.block(number, cells.take(np.array([cell])), *shape)
                     )
-            elif _is_dense(circuit, own, device):
+            elif body.linear_field is not None and _is_dense(circuit, own, device):
                 tasks.append(rounds.masked_block(number, own))
             else:
                 return None

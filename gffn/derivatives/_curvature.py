@@ -9,7 +9,6 @@ from collections.abc import Callable
 from itertools import combinations_with_replacement
 from typing import Any
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -19,7 +18,7 @@ from ..network import Network, as_targets, is_named
 from ._chain import take_last
 from ._factors import Layer, LayerFactors
 from ._memory import check_fits, chunk_size, map_chunks, sum_chunks
-from ._problem import Problem, on_any_device
+from ._problem import Problem, compiled
 from ._rules import float_inputs
 
 Weights = Float[Array, "examples outputs"]
@@ -72,8 +71,7 @@ def gauss_newton(net: Network, xs: Any, weights: Any = None) -> Float[Array, "w 
     return _gauss_newton(net, _examples(net, xs), _array(weights))
 
 
-@jax.jit
-@on_any_device
+@compiled
 def _gauss_newton(net: Network, xs: Array, weights: Any) -> Array:
     problem, weights = Problem(net), _weights(net, xs, weights)
     check_fits(
@@ -172,8 +170,7 @@ def gauss_newton_diagonal(
     return _diagonal(net, _examples(net, xs), _array(weights))
 
 
-@jax.jit
-@on_any_device
+@compiled
 def _diagonal(net: Network, xs: Array, weights: Any) -> Array:
     problem, weights = Problem(net), _weights(net, xs, weights)
     layers = problem.factoring.layers
@@ -218,8 +215,7 @@ def ntk(
     return _ntk(net, _examples(net, xs), other_xs, _array(weights))
 
 
-@jax.jit
-@on_any_device
+@compiled
 def _ntk(net: Network, xs: Array, other_xs: Array | None, weights: Any) -> Array:
     problem, others = Problem(net), xs if other_xs is None else other_xs
     shape = len(xs), net.out_size, len(others), net.out_size
@@ -276,8 +272,7 @@ def gradient_norms(
     return _norms(net, xs, ys, loss)
 
 
-@eqx.filter_jit
-@on_any_device
+@compiled
 def _norms(net: Network, xs: Array, ys: Array | None, loss: Callable) -> Array:
     problem = Problem(net, output_dim=None if ys is None else 1)
 

@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, Literal
 
-import equinox as eqx
 from jaxtyping import Array
 
 from ..engine import linearise, route
@@ -14,7 +13,7 @@ from ..network import Network, NodeValues, point_of, unit_labels
 from ._chain import run
 from ._memory import check_fits, chunk_size, map_chunks
 from ._orders import Backprop
-from ._problem import Method, Problem, on_any_device, output_size, seed_of
+from ._problem import Method, Problem, compiled, output_size, seed_of
 from ._rules import float_inputs
 
 
@@ -50,8 +49,7 @@ def jacobian(
     return NodeValues(array, net.structure.blueprint, labels, net.structure)
 
 
-@eqx.filter_jit
-@on_any_device
+@compiled
 def _jacobian(
     net: Network, x: Array, wrt: Any, method: Method, output_fn: Any
 ) -> Array:
@@ -128,8 +126,7 @@ def sensitivities(
     )
 
 
-@eqx.filter_jit
-@on_any_device
+@compiled
 def _sensitivities(
     net: Network, x: Array, names: tuple[Name, ...], output_fn: Any
 ) -> Array:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property, wraps
+from functools import cached_property, partial, wraps
 from typing import Any, Literal
 
 import equinox as eqx
@@ -11,8 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from ..compiler import DEVICES
-from ..engine import Point, linearise, matmul_precision, planning_for, route
+from ..engine import Point, default_device, linearise, matmul_precision, route
 from ..graph import Indices
 from ..network import Network, point_of
 from ._chain import Seeds, Sensitivities, run, take_last
@@ -33,23 +32,26 @@ def exact_products(function: Callable) -> Callable:
     return wrapped
 
 
-def on_any_device(function: Callable) -> Callable:
-    """Keeps float32 products exact, and leaves a sharded batch to XLA's partitioner."""
+def compiled(function: Callable) -> Callable:
+    """Jits `function(net, x, ...)`, whose other arguments may be anything hashable.
 
-    @wraps(function)
-    def wrapped(net: Network, x: Array, *others: Any) -> Any:
-        arrays, rest = eqx.partition((net, x, *others), eqx.is_array)
+    Its products are exact, and a sharded batch is left to XLA's partitioner.
+    """
 
-        def call(arrays: Any) -> Any:
-            return function(*eqx.combine(arrays, rest))
+    @partial(jax.jit, static_argnums=3)
+    def derivative(net: Network, x: Array, arrays: Any, rest: Any) -> Any:
+        def call(net: Network, x: Array, arrays: Any) -> Any:
+            return function(net, x, *eqx.combine(arrays, rest))
 
         mesh = jax.typeof(x).sharding.mesh
         if mesh.explicit_axes:
             replicated = jax.NamedSharding(mesh, jax.sharding.PartitionSpec())
             call = jax.sharding.auto_axes(call, out_sharding=replicated)
-        return exact_products(call)(arrays)
+        return exact_products(call)(net, x, arrays)
 
-    return wrapped
+    return lambda net, x, *others: derivative(
+        net, x, *eqx.partition(others, eqx.is_array)
+    )
 
 
 def output_size(function: Callable | None, net: Network, size: int = 0) -> int | None:
@@ -100,10 +102,9 @@ class Problem:
 
     @cached_property
     def orders(self) -> dict[str, Order]:
-        device = planning_for.value or DEVICES.get(
-            jax.default_backend(), DEVICES["gpu"]
+        planner = Planner(
+            self.blueprint, self.circuit.exits, self.output_dim, default_device()
         )
-        planner = Planner(self.blueprint, self.circuit.exits, self.output_dim, device)
         return planner.orders(self.rows, self.method)
 
     @property

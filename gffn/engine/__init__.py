@@ -1,6 +1,7 @@
 """Runs a plan: each operation with its three sweeps, registered with JAX."""
 
 from ._primitive import backprop as backprop
+from ._primitive import default_device as default_device
 from ._primitive import direct as direct
 from ._primitive import evaluate as evaluate
 from ._primitive import linearise as linearise

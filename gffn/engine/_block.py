@@ -6,66 +6,15 @@ edges' parameters `[cells, units, slots]`. A dense layer is one cell.
 
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from jaxtyping import Array
 
 from ..compiler import PAD, Block, Step
 from ..neurons import REDUCTIONS, evolve
 from ..neurons._reductions import sum_over_slots
+from ._batch import sum_over_batch
 from ._frame import Frame
-from ._units import Combine, sum_over_batch
-
-
-def _product(subscripts: str, left: Array, right: Array) -> Array:
-    """`einsum` over cells `r`; a single cell is a plain matrix product."""
-    if len(left) > 1:
-        return jnp.einsum(subscripts, left, right)
-    return jnp.einsum(subscripts.replace("r", ""), left[0], right[0])[None]
-
-
-class _Linear:
-    """Terms `w * x` under a sum. A missing edge has weight 0."""
-
-    def __init__(self, op: Block, step: Step, frame: Frame, x: Array):
-        (self.field,) = op.family.edge_fields
-        self.weight = frame.read_params(step, op.columns, [self.field], 0)[self.field]
-        self.x = x
-        self.present = step.params[op.columns[self.field]] != PAD if op.masked else None
-
-    def _apply(self, subscripts: str, weight: Array, rows: Array) -> Array:
-        if self.present is None:
-            return _product(subscripts, weight, rows)
-
-        def edge_by_edge(weight: Array, rows: Array) -> Array:
-            present = self.present
-            if subscripts.endswith("rkb"):
-                weight, present = weight.mT, jnp.asarray(present).mT
-
-            def one(pair: tuple[Array, Array]) -> Array:
-                return pair[0] @ jnp.where(pair[1][:, None], rows[0], 0)
-
-            return lax.map(one, (weight[0], jnp.asarray(present)[0]))[None]
-
-        # 0 * NaN is NaN, so the zero of a missing edge would spread one.
-        def product(weight: Array, rows: Array) -> Array:
-            return _product(subscripts, weight, rows)
-
-        return lax.cond(jnp.isfinite(rows).all(), product, edge_by_edge, weight, rows)
-
-    def total(self) -> Array:
-        return self._apply("ruk,rkb->rub", self.weight, self.x)
-
-    def jvp(self, x_dot: Array | None, dots: dict[str, Array]) -> list[Array]:
-        terms = [self._apply("ruk,rkb->rub", dot, self.x) for dot in dots.values()]
-        if x_dot is not None:
-            terms.append(self._apply("ruk,rkb->rub", self.weight, x_dot))
-        return terms
-
-    def vjp(self, total_bar: Array) -> tuple[dict[str, Array], Array]:
-        weight_bar = _product("rub,rkb->ruk", total_bar, self.x)
-        return {self.field: weight_bar}, self._apply(
-            "ruk,rub->rkb", self.weight, total_bar
-        )
+from ._products import Features, Linear
+from ._units import Combine
 
 
 class _Terms:
@@ -123,8 +72,12 @@ class _Terms:
         return bars, sum_over_slots(self._masked(term_bar * by_x).swapaxes(1, 2))
 
 
-def _edges(op: Block, step: Step, frame: Frame) -> _Linear | _Terms:
-    form = _Terms if op.family.linear_field is None else _Linear
+def _edges(op: Block, step: Step, frame: Frame) -> Linear | Features | _Terms:
+    form = _Terms
+    if op.family.linear_field is not None:
+        form = Linear
+    elif not op.padded and step.rows.shape[1] > 1 and op.family.is_linear_in_parameters:
+        form = Features
     return form(op, step, frame, frame.values.read(step.sources))
 
 

@@ -126,14 +126,10 @@ def _tiled(call: Call, device: Device, operands: Operands) -> Linear:
     much as fetching stored residuals from memory, and XLA never has to hold them.
     """
     batch = len(operands.point.x)
-    if (
-        device.tile is None
-        or batch < 2 * device.tile
-        or not _sweeps.has_loops(call.route, device)
-    ):
+    if not _sweeps.is_tiled(call.route, device, batch):
         return _sweep(call, device, operands)
-    count = -(-batch // device.tile)
-    extra = count * (-(-batch // (32 * count)) * 32) - batch
+    count = -(-batch // (device.tile_for(call.route.circuit.n_rows) or batch))
+    extra = count * (-(-batch // (16 * count)) * 16) - batch
     # The added examples repeat a real one, so they are finite, and have no cotangent.
     pad = partial(jnp.pad, pad_width=((0, extra), (0, 0)))
     point, linear = operands

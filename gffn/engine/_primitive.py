@@ -22,10 +22,10 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 from jaxtyping import Array, Float
 
-from ..compiler import DEVICES
+from ..compiler import DEVICES, Device
 from ._call import Call, Linear, Operands, execute, per_example, results_per_example
 from ._route import Route
-from ._sweeps import Point
+from ._sweeps import Point, is_tiled
 
 planning_for = jax.make_user_context(None)
 """Within `with planning_for(device)`, networks follow that `Device`'s plan anywhere."""
@@ -62,6 +62,11 @@ def backprop(
 def matmul_precision() -> str:
     """Accelerators multiply float32 at a lower precision unless told otherwise."""
     return jax.config.jax_default_matmul_precision or "highest"  # pyright: ignore
+
+
+def default_device() -> Device:
+    """A guess at the device, for choices that affect only speed."""
+    return planning_for.value or DEVICES.get(jax.default_backend(), DEVICES["gpu"])
 
 
 def _call(route: Route, sweep: Any) -> Call:
@@ -160,7 +165,11 @@ def _jvp(primals: Sequence[Array], tangents: Sequence[Any], *, call: Call) -> An
     operands, dots = map(call.structure.unflatten, (primals, tangents))
     if operands.linear is not None:
         return _jvp_of_derivative(call, operands, dots)
-    y, point = _linearise(call, operands.point)
+    point, device = operands.point, call.device or default_device()
+    if call.sweep == "forward" and is_tiled(call.route, device, point.x.shape[-2]):
+        y = _bind(call, operands).rows  # tiles would not read residuals
+    else:
+        y, point = _linearise(call, point)
     columns = tuple(c for c, dot in enumerate(dots.point.columns) if not _is_zero(dot))
     x_dot = jnp.zeros_like(point.x[..., :0]) if _is_zero(dots.point.x) else dots.point.x
     route = replace(call.route, entries=np.arange(x_dot.shape[-1]), columns=columns)
@@ -196,16 +205,24 @@ def _jvp_of_derivative(call: Call, operands: Operands, dots: Operands) -> Any:
             changes = dict(zip(moving, moved, strict=True))
             *columns, x = (changes.get(i, primal) for i, primal in enumerate(primals))
             fresh = Operands(Point(columns, x, point.scale), linear)
-            return _flat(execute(call, DEVICES["portable"], fresh))
+            return _traced(call, fresh, [jax.typeof(r).sharding for r in results])
 
         pairs = [primals[i] for i in moving], [tangents[i] for i in moving]
-        shardings = [jax.typeof(result).sharding for result in results]
-        if shardings[0].mesh.explicit_axes:  # the sweeps are written without mesh types
-            sweep = jax.sharding.auto_axes(sweep, out_sharding=shardings)
         terms.append(jax.jvp(sweep, *pairs)[1])
     if not terms:
         return results, [ad.Zero(jax.typeof(r).to_tangent_aval()) for r in results]
     return results, [sum(parts[1:], parts[0]) for parts in zip(*terms, strict=True)]
+
+
+def _traced(call: Call, operands: Operands, shardings: list[Any]) -> list[Array]:
+    """The sweep in plain JAX operations, which JAX can differentiate."""
+
+    def program(operands: Operands) -> list[Array]:
+        return _flat(execute(call, DEVICES["portable"], operands))
+
+    if shardings[0].mesh.explicit_axes:  # the sweeps are written without mesh types
+        return jax.sharding.auto_axes(program, out_sharding=shardings)(operands)
+    return program(operands)
 
 
 def _transpose(bars: Sequence[Any], *leaves: Any, call: Call) -> list[Any]:

@@ -7,11 +7,9 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from ..compiler import Pull, Sparse, Step
+from ._batch import sum_of_slices
 from ._frame import Frame
 from ._tape import Tape
-from ._units import sum_over_batch
-
-_LANES = 16
 
 
 def _weighted_sum(
@@ -57,22 +55,13 @@ def backprop(op: Sparse, step: Step, frame: Frame) -> None:
     if op.weights is None or op.weights not in frame.d_params:
         return
     total_bar, values = frame.d_values.read(step.rows), frame.values.array()
-    batch = values.shape[1]
-    if batch % _LANES or not 2 * _LANES <= batch <= 32 * _LANES:
-        bars = jnp.einsum("rb,rkb->rk", total_bar, frame.values.read(step.sources))
-    else:
-        # Adding up slices of the batch is elementwise, so it fuses with the gathers.
-        products = [
-            total_bar[:, None, start : start + _LANES]
-            * _lanes(values, step.sources, start)
-            for start in range(0, batch, _LANES)
-        ]
-        bars = sum_over_batch(sum(products[1:], products[0]))
+
+    def products(start: int, width: int) -> Array:
+        # One gather of `values[sources, start : start + width]`, which XLA can fuse.
+        corners = jnp.stack([step.sources, jnp.full_like(step.sources, start)], -1)
+        axes = lax.GatherDimensionNumbers((2,), (0,), (0, 1))
+        x = lax.gather(values, corners, axes, (1, width), mode="clip")
+        return total_bar[:, None, start : start + width] * x
+
+    bars = sum_of_slices(products, values.shape[1])
     frame.d_params[op.weights].add(step.params[op.weights], bars)
-
-
-def _lanes(values: Array, sources: Any, start: int) -> Array:
-    """`values[sources, start:start + _LANES]` as one gather."""
-    corners = jnp.stack([sources, jnp.full_like(sources, start)], -1)
-    axes = lax.GatherDimensionNumbers((2,), (0,), (0, 1))
-    return lax.gather(values, corners, axes, (1, _LANES), mode="clip")

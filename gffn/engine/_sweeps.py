@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from ..compiler import Device, plan_of
+from ..compiler import Block, Device, Sparse, plan_of
 from ._frame import Frame
 from ._passes import run
 from ._route import Route
@@ -41,6 +41,20 @@ def _frame(route: Route, point: Point) -> Frame:
 def has_loops(route: Route, device: Device) -> bool:
     plan = plan_of(route.blueprint, route.needed, device)
     return any(stage.forward.mode != "unrolled" for stage in plan)
+
+
+def is_tiled(route: Route, device: Device, batch: int) -> bool:
+    """Matrix products tile themselves. Anything else needs it for a large batch."""
+    tile = device.tile_for(route.circuit.n_rows)
+    if tile is None or batch < 2 * tile:
+        return False
+    plan = plan_of(route.blueprint, route.needed, device)
+    operations = [task.operation for stage in plan for task in stage.forward.tasks]
+    return has_loops(route, device) or any(
+        isinstance(op, Sparse)
+        or (isinstance(op, Block) and not op.family.is_linear_in_parameters)
+        for op in operations
+    )
 
 
 def forward(route: Route, device: Device, point: Point) -> tuple[Rows, Point]:

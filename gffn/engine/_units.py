@@ -3,7 +3,6 @@
 Totals have shape `[cells, units, batch]`.
 """
 
-import math
 
 import jax.numpy as jnp
 from jax.typing import ArrayLike
@@ -11,20 +10,8 @@ from jaxtyping import Array
 
 from ..compiler import Family, Step
 from ..neurons import REDUCTIONS, evolve
+from ._batch import sum_over_batch
 from ._frame import Frame
-
-LANES = 16
-
-
-def sum_over_batch(values: Array) -> Array:
-    # XLA's CPU back end does not vectorise a sum over the last axis. Adding slices to
-    # each other is elementwise, and leaves it a sixteenth of the work.
-    *shape, batch = values.shape
-    if batch % LANES == 0 and 4 * LANES <= batch <= 64 * LANES:
-        first, *others = jnp.split(values, math.gcd(batch // LANES, 16), -1)
-        values = sum(others, first)
-    rows = values.reshape(math.prod(shape), values.shape[-1])
-    return (rows @ jnp.ones(rows.shape[1], rows.dtype)).reshape(shape)
 
 
 class Combine:

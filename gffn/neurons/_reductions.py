@@ -17,6 +17,10 @@ Terms = Float[Array, "... slots batch"]
 Mask = Bool[Array, "..."] | None
 
 
+# Up to this many slots, comparisons written out one by one beat a sort or an argmax.
+_FEW_SLOTS = 32
+
+
 class Reduction(NamedTuple):
     reduce: Callable[[Terms, Mask], Float[Array, "... batch"]]
     partials: Callable[[Terms, Mask], Terms] | None
@@ -87,7 +91,9 @@ def _maxabs_partials(terms: Terms, mask: Mask) -> Terms:
 
 def _median_partials(terms: Terms, mask: Mask) -> Terms:
     terms, slots = masked(terms, mask, jnp.inf), _slots(terms)
-    if terms.shape[-2] <= 32:  # comparing all pairs vectorises, and sorting does not
+    if (
+        terms.shape[-2] <= _FEW_SLOTS
+    ):  # comparing all pairs vectorises, and sorting does not
         own, other = terms[..., :, None, :], terms[..., None, :, :]
         earlier = slots[..., None, :, :] < slots[..., :, None, :]
         rank = ((other < own) | ((other == own) & earlier)).sum(-2)
@@ -98,15 +104,54 @@ def _median_partials(terms: Terms, mask: Mask) -> Terms:
     return (lower.astype(terms.dtype) + upper.astype(terms.dtype)) / 2
 
 
-def _selection(partials: Callable[[Terms, Mask], Terms]) -> Reduction:
-    """A reduction that picks terms: its value is the terms weighted by its partials."""
+def _picked(
+    partials: Callable[[Terms, Mask], Terms], terms: Terms, mask: Mask
+) -> Array:
+    """A reduction that picks terms is the sum of the terms weighted by its partials."""
+    weights = partials(terms, mask)
+    picked = (weights > 0) | jnp.isnan(terms)
+    return _sum(jnp.where(picked, weights * terms, 0), mask)
 
-    def reduce(terms: Terms, mask: Mask) -> Array:
-        weights = partials(terms, mask)
-        picked = (weights > 0) | jnp.isnan(terms)
-        return _sum(jnp.where(picked, weights * terms, 0), mask)
 
-    return Reduction(reduce, partials)
+def _maxabs(terms: Terms, mask: Mask) -> Array:
+    if terms.shape[-2] > _FEW_SLOTS:
+        return _picked(_maxabs_partials, terms, mask)
+    winner, *others = jnp.unstack(masked(terms, mask), axis=-2)
+    for term in others:
+        winner = jnp.where((abs(term) > abs(winner)) | jnp.isnan(term), term, winner)
+    return winner
+
+
+def _merged(a: list[Array], b: list[Array]) -> list[Array]:
+    """Batcher's odd-even merge of two sorted lists. It passes a NaN on to all."""
+    if not a or not b:
+        return a + b
+    if len(a) == len(b) == 1:
+        return [jnp.minimum(a[0], b[0]), jnp.maximum(a[0], b[0])]
+    (first, *even), odd = _merged(a[::2], b[::2]), _merged(a[1::2], b[1::2])
+    pairs = [row for o, e in zip(odd, even, strict=False) for row in _merged([o], [e])]
+    return [first, *pairs, *odd[len(even) :], *even[len(odd) :]]
+
+
+def _sorted(rows: list[Array]) -> list[Array]:
+    half = len(rows) // 2
+    return _merged(_sorted(rows[:half]), _sorted(rows[half:])) if half else rows
+
+
+def _median(terms: Terms, mask: Mask) -> Array:
+    slots = terms.shape[-2]
+    if slots > _FEW_SLOTS:
+        return _picked(_median_partials, terms, mask)
+    rows = _sorted([*jnp.unstack(masked(terms, mask, jnp.inf), axis=-2)])
+    count = jnp.asarray(slots if mask is None else mask.sum(-2))
+
+    def at(place: Array) -> Array:
+        chosen = rows[0]
+        for index in range(1, slots // 2 + 1):
+            chosen = jnp.where(place == index, rows[index], chosen)
+        return chosen
+
+    return jnp.where(count > 0, at((count - 1) // 2) / 2 + at(count // 2) / 2, 0)
 
 
 REDUCTIONS = {
@@ -115,6 +160,6 @@ REDUCTIONS = {
     "product": Reduction(_product, product_of_others, empty=1.0),
     "max": Reduction(partial(_extreme, 1), partial(_extreme_partials, 1)),
     "min": Reduction(partial(_extreme, -1), partial(_extreme_partials, -1)),
-    "maxabs": _selection(_maxabs_partials),
-    "median": _selection(_median_partials),
+    "maxabs": Reduction(_maxabs, _maxabs_partials),
+    "median": Reduction(_median, _median_partials),
 }
