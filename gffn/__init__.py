@@ -1,10 +1,28 @@
 """Compile any acyclic graph of neurons into a fast, differentiable JAX function."""
 
-# TEMPORARY, until the rooms are complete.
-from .derivatives import *  # noqa: F403
+from .derivatives import cost as cost
+from .derivatives import gauss_newton as gauss_newton
+from .derivatives import gauss_newton_diagonal as gauss_newton_diagonal
+from .derivatives import gauss_newton_product as gauss_newton_product
+from .derivatives import gradient_norms as gradient_norms
+from .derivatives import jacobian as jacobian
+from .derivatives import jacobian_method as jacobian_method
 from .derivatives import jvp as jvp
+from .derivatives import ntk as ntk
+from .derivatives import sensitivities as sensitivities
 from .derivatives import vjp as vjp
-from .io import *  # noqa: F403
+from .io import NeatNeuron as NeatNeuron
+from .io import between as between
+from .io import from_networkx as from_networkx
+from .io import load as load
+from .io import merge_repeated as merge_repeated
+from .io import read_edges as read_edges
+from .io import read_neat as read_neat
+from .io import read_wann as read_wann
+from .io import save as save
+from .io import to_networkx as to_networkx
+from .io import unroll as unroll
+from .io import write_neat as write_neat
 from .network import Network as Network
 from .network import NodeValues as NodeValues
 from .network import carry_state as carry_state
@@ -14,7 +32,6 @@ from .network import from_edges as from_edges
 from .network import init_from_data as init_from_data
 from .network import mlp as mlp
 from .network import share as share
-from .neurons import *  # noqa: F403
 from .neurons import RBF as RBF
 from .neurons import AbstractEdgewiseNeuron as AbstractEdgewiseNeuron
 from .neurons import AbstractGeneralNeuron as AbstractGeneralNeuron
@@ -36,5 +53,11 @@ from .neurons import Softmax as Softmax
 from .neurons import Transfer as Transfer
 from .neurons import VectorThreshold as VectorThreshold
 from .neurons import Wavelet as Wavelet
-from .train import *  # noqa: F403
-from .viz import *  # noqa: F403
+from .train import FitResult as FitResult
+from .train import History as History
+from .train import LevenbergMarquardt as LevenbergMarquardt
+from .train import Stop as Stop
+from .train import fit as fit
+from .train import uncertainty as uncertainty
+from .viz import draw as draw
+from .viz import plot_history as plot_history

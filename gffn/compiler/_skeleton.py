@@ -59,9 +59,9 @@ class Skeleton:
     def __hash__(self) -> int:
         return self._hash
 
-    def __getstate__(self) -> dict[str, object]:
-        """Leaves out the hash, which differs from process to process."""
-        return {"treedef": self.treedef, "leaves": self.leaves}
+    def __reduce__(self) -> tuple:
+        """Pickles the module: a treedef and a hash hold only within one process."""
+        return _of_hollow, (jax.tree.unflatten(self.treedef, self.leaves),)
 
     @cached_property
     def _hash(self) -> int:
@@ -86,3 +86,8 @@ class Skeleton:
             return leaf.array if isinstance(leaf, Constant) else leaf
 
         return jax.tree.unflatten(self.treedef, map(restore, self.leaves))
+
+
+def _of_hollow(module: object) -> Skeleton:
+    leaves, treedef = jax.tree.flatten(module, lambda leaf: isinstance(leaf, Slot))
+    return Skeleton(treedef, tuple(leaves))

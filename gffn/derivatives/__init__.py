@@ -10,6 +10,9 @@ from ._jacobian import jacobian as jacobian
 from ._jacobian import jacobian_method as jacobian_method
 from ._jacobian import sensitivities as sensitivities
 from ._memory import check_fits as check_fits
+from ._memory import chunk_size as chunk_size
+from ._memory import map_chunks as map_chunks
+from ._memory import sum_chunks as sum_chunks
 from ._problem import exact_products as exact_products
 from ._rules import jvp as jvp
 from ._rules import vjp as vjp

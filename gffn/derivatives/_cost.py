@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ..compiler import Family, Kind
-from ..graph._cost import count_operations
+from ..graph import count_operations
 from ..network import FROZEN, Network
 from ..neurons import has_slope
 

@@ -9,8 +9,7 @@ import numpy as np
 from jaxtyping import Array
 
 from ..compiler import PAD, Block, Step
-from ..neurons import REDUCTIONS, evolve
-from ..neurons._reductions import sum_over_slots
+from ..neurons import REDUCTIONS, evolve, sum_over_slots
 from ._batch import sum_over_batch
 from ._frame import Frame
 from ._products import Features, Linear

@@ -3,7 +3,6 @@
 Totals have shape `[cells, units, batch]`.
 """
 
-
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 from jaxtyping import Array

@@ -1,5 +1,6 @@
 """The ordered acyclic graph: names, layers, closures and operation counts."""
 
+from ._cost import count_operations as count_operations
 from ._graph import Graph as Graph
 from ._graph import Name as Name
 from ._graph import as_name as as_name

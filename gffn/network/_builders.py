@@ -112,7 +112,7 @@ def _assign(
     if missing := graph.named(graph.n_inputs + np.flatnonzero(unfed)):
         raise ValueError(
             f"No edge leads to {listing(missing)}, but `inputs` leaves them out. Add "
-            "them to it, drop their edges with `gffn.keep_between`, or make them "
+            "them to it, drop their edges with `gffn.between`, or make them "
             "constants by naming them in a dict of neurons."
         )
     users = Ragged.grouped(choice, np.arange(len(choice)), len(choices))

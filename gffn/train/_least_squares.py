@@ -14,8 +14,13 @@ from jax import lax
 from jax.scipy.linalg import cho_solve
 from jaxtyping import Array, Float
 
-from ..derivatives import gauss_newton, gauss_newton_diagonal, ntk
-from ..derivatives._memory import chunk_size, sum_chunks
+from ..derivatives import (
+    chunk_size,
+    gauss_newton,
+    gauss_newton_diagonal,
+    ntk,
+    sum_chunks,
+)
 from ..engine import matmul_precision
 from ..network import Network
 from ._examples import Examples

@@ -9,8 +9,7 @@ import jax.numpy as jnp
 from jax.sharding import Mesh
 from jaxtyping import Array, Float
 
-from ..derivatives import jacobian
-from ..derivatives._memory import chunk_size, map_chunks
+from ..derivatives import chunk_size, jacobian, map_chunks
 from ..network import Network
 from ._examples import Examples, inputs
 from ._least_squares import LeastSquares, Scalar, Vector, exact_products
