@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property, partial, wraps
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 import equinox as eqx
 import jax
@@ -14,7 +14,7 @@ from jaxtyping import Array, Float
 from ..engine import Point, default_device, linearise, matmul_precision, route
 from ..graph import Indices
 from ..network import Network, point_of
-from ._chain import Seeds, Sensitivities, run, take_last
+from ._chain import Sensitivities, run, take_last
 from ._factors import Factoring, LayerFactors
 from ._orders import Order, Planner
 
@@ -43,11 +43,11 @@ def compiled(function: Callable) -> Callable:
         def call(net: Network, x: Array, arrays: Any) -> Any:
             return function(net, x, *eqx.combine(arrays, rest))
 
-        mesh = jax.typeof(x).sharding.mesh
+        mesh, program = jax.typeof(x).sharding.mesh, cast(Callable, call)
         if mesh.explicit_axes:
             replicated = jax.NamedSharding(mesh, jax.sharding.PartitionSpec())
-            call = jax.sharding.auto_axes(call, out_sharding=replicated)
-        return exact_products(call)(net, x, arrays)
+            program = jax.sharding.auto_axes(call, out_sharding=replicated)
+        return exact_products(program)(net, x, arrays)
 
     return lambda net, x, *others: derivative(
         net, x, *eqx.partition(others, eqx.is_array)
@@ -112,7 +112,7 @@ class Problem:
         return min(self.orders, key=lambda name: self.orders[name].time)
 
     def _sensitivities(
-        self, xs: Array, seed: Callable[[Array], Seeds] | None
+        self, xs: Array, seed: Callable[[Array], Array] | None
     ) -> tuple[Point, Array, Sensitivities]:
         exits, everything = self.circuit.exits, np.arange(self.circuit.n_rows)
         values, point = linearise(

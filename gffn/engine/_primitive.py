@@ -221,7 +221,8 @@ def _traced(call: Call, operands: Operands, shardings: list[Any]) -> list[Array]
         return _flat(execute(call, DEVICES["portable"], operands))
 
     if shardings[0].mesh.explicit_axes:  # the sweeps are written without mesh types
-        return jax.sharding.auto_axes(program, out_sharding=shardings)(operands)
+        automatic: Any = jax.sharding.auto_axes(program, out_sharding=shardings)
+        return automatic(operands)
     return program(operands)
 
 

@@ -18,7 +18,7 @@ def offsets(lengths: ArrayLike) -> Indices:
     return np.concatenate([[0], np.cumsum(lengths, dtype=np.int64)])
 
 
-def ranges(starts: ArrayLike, lengths: Indices) -> Indices:
+def ranges(starts: Indices | int, lengths: Indices) -> Indices:
     """`arange(start, start + length)` for each pair, concatenated."""
     ends = np.cumsum(lengths, dtype=np.int64)
     shifts = np.repeat(starts - (ends - lengths), lengths)

@@ -43,7 +43,7 @@ def _hat(q: Array, fan_in: Array | int) -> tuple[Array, Array]:
     return (fan_in - q) * bump, (q - fan_in - 2) / 2 * bump
 
 
-def _log_dilation(mother: str, fan_in: Array | int) -> Array:
+def _log_dilation(mother: str, fan_in: Array | int) -> Any:
     # The product's factors peak at |u| = 1 each, and the hat fades beyond |u| = 1.
     return -np.log(fan_in) / 2 * (mother == "mexican_hat")
 

@@ -142,6 +142,6 @@ def _curves(
             strengths[hop] = np.nan_to_num(scale.strengths[links[hop][0]])
         widths = widths + 1.6 * strengths * (counts.max(initial=0) == 1)
     return [
-        Curve(layout.paths[hop] + corner, colours[hop], widths[hop])
+        Curve(layout.paths[hop] + corner, colours[hop], widths.item(hop))
         for hop in np.argsort(strengths, kind="stable")
     ]
