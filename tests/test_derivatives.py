@@ -149,7 +149,7 @@ NETWORKS = {
 def chunked(request, monkeypatch):
     if request.param:
         jax.clear_caches()
-        for module in ("_curvature", "_jacobian", "_chain"):
+        for module in ("_examples", "_gauss_newton", "_jacobian", "_chain"):
             monkeypatch.setattr(
                 f"gffn.derivatives.{module}.chunk_size", lambda *a, **k: 2
             )

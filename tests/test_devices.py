@@ -10,6 +10,7 @@ import subprocess
 import sys
 from functools import partial
 from pathlib import Path
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -100,6 +101,27 @@ def check_derivatives(mesh):
         expected = function(net, xs)
         with jax.set_mesh(mesh):
             assert_close(function(net, sharded), expected)
+    check_derivatives_by_shard(mesh, sharded)
+
+
+def check_derivatives_by_shard(mesh, xs):
+    net = gffn.from_edges(
+        window_edges(3, 30, 3, 4),
+        neuron=gffn.Perceptron(1, "gelu"),
+        key=jax.random.key(0),
+    )
+
+    def curvature(xs):
+        return jax.grad(
+            lambda xs: jnp.sum(jax.grad(lambda xs: net(xs).sum())(xs) ** 2)
+        )(xs)
+
+    with mock.patch("gffn.derivatives._jacobian.chunk_size", lambda *_: 3):
+        for function in (curvature, partial(gffn.jacobian, net, wrt="inputs")):
+            by_shard = jax.shard_map(
+                function, mesh=mesh, in_specs=P("data"), out_specs=P("data")
+            )
+            assert_close(jax.jit(by_shard)(xs), jax.jit(function)(np.asarray(xs)))
 
 
 def check_training(mesh):

@@ -172,3 +172,12 @@ def test_a_dead_end_that_is_nan_spoils_no_derivative(key):
         gradient(net, xs).flat_params(), padded(gradient(alone, xs).flat_params())
     )
     assert_close(gffn.jacobian(net, xs), padded(gffn.jacobian(alone, xs)))
+
+
+def test_a_masked_product_keeps_its_branch_in_an_ensemble(key):
+    nets = jax.vmap(lambda key: gffn.from_edges(layered_edges(8, 1, 4), key=key))(
+        jax.random.split(key)
+    )
+    assert "masked" in nets.summary("cpu")
+    run = jax.jit(jax.vmap(lambda net: net(jnp.ones(8))))
+    assert "stablehlo.case" in run.lower(nets).as_text()

@@ -212,3 +212,81 @@ def test_a_plain_optax_loop_trains(key):
         net, state, value = step(net, state)
         losses.append(value)
     assert losses[-1] < losses[0] / 10
+
+
+def test_a_large_term_without_parameters_swallows_no_gradient(key, float32):
+    class Offset(gffn.AbstractEdgewiseNeuron):
+        size: int = eqx.field(static=True, default=2)
+        weight: jax.Array | None = None
+        reduction = "sum"
+
+        def parameters(self):
+            return {"weight": gffn.PerEdge(lambda draw: draw.noise)}
+
+        def term(self, x):
+            return x * x + self.weight * jnp.sin(x)
+
+        def term_partials(self, x):
+            return 2 * x + self.weight * jnp.cos(x), {"weight": jnp.sin(x)}
+
+    net = gffn.Network({"x": 1}, {"y": (Offset(), ["x"])}, key=key)
+    gradient = jax.grad(lambda net: net(jnp.array([1e4])).sum())(net)
+    assert_close(gradient.flat_params(), np.full(2, np.sin(1e4)), 1e-5)
+
+
+def test_an_infinite_slope_in_an_input_that_stands_still_is_harmless():
+    class Root(eqx.Module):
+        scale: jax.Array
+
+        def __call__(self, x):
+            return self.scale * (1 + jnp.sqrt(x))
+
+    nodes = {
+        "norm": (gffn.AutodiffNeuron(jnp.linalg.norm), ["x"]),
+        "y": (gffn.AutodiffNeuron(Root(jnp.array(3.0))), ["norm"]),
+    }
+    net = gffn.Network({"x": 2}, nodes)
+    assert gffn.jvp(net, jnp.zeros(2), net.with_flat_params(np.array([2.0])))[1] == 2
+
+
+def test_derivatives_of_an_empty_batch(key):
+    general = gffn.Network({"x": 2}, {"y": (gffn.Quadratic(3), ["x"])}, key=key)
+    for net in (general, gffn.mlp([2, 3, 3], key=key)):
+        xs, count = np.zeros((0, 2)), len(net.flat_params())
+        assert gffn.jacobian(net, xs).shape == (0, 3, count)
+        assert_close(gffn.gauss_newton(net, xs, np.zeros(0)), np.zeros((count, count)))
+
+
+def test_strict_promotion_of_types_and_ranks(key):
+    neurons = {
+        4: gffn.Quadratic(2),
+        5: gffn.RBF(2),
+        6: gffn.Wavelet(1),
+        7: gffn.DiagonalQuadratic(2),
+    }
+
+    def everything():
+        net = gffn.from_edges(window_edges(3, 6, 2, 3), neuron=neurons, key=key)
+        xs, w = normal(0, 3, net.in_size), net.flat_params()
+        return (
+            gffn.gauss_newton(net, xs),
+            gffn.ntk(net, xs, weights=w),
+            gffn.gauss_newton_product(net, xs, w),
+        )
+
+    with jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"):
+        matrix, kernel, product = everything()
+    net = gffn.from_edges(window_edges(3, 6, 2, 3), neuron=neurons, key=key)
+    w = net.flat_params()
+    j = jax.jit(jax.jacrev(Oracle(net).batch))(w, normal(0, 3, net.in_size))
+    assert_close(matrix, np.einsum("bov,bow->vw", j, j))
+    assert_close((kernel, product), (np.einsum("aow,w,bpw->aobp", j, w, j), matrix @ w))
+
+
+def test_a_tangent_that_passes_through_zero_keeps_its_own_derivative():
+    nodes = {
+        "square": (gffn.AutodiffNeuron(jnp.square), ["x"]),
+        "y": (gffn.AutodiffNeuron(jnp.exp), ["square"]),
+    }
+    net = gffn.Network({"x": 1}, nodes)
+    assert jax.jacfwd(jax.jacfwd(net))(jnp.zeros(1)) == 2

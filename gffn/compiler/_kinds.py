@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar, cast
 
 import equinox as eqx
 import jax
@@ -48,18 +48,24 @@ class Family:
 
     @cached_property
     def is_linear_in_parameters(self) -> bool:
-        """Whether the terms are summed, and their partials involve no parameter."""
+        """Whether the terms are summed, and each is a sum of parameters times f(x)."""
+        if self.linear_field is not None:
+            return True
         if REDUCTIONS[self.neuron.reduction].partials is not None:
             return False
-
-        def partials(param: Any, x: Any) -> dict:
-            neuron = evolve(self.neuron, **dict.fromkeys(self.edge_fields, param))
-            return neuron.term_partials(x)[1]
-
-        # A partial that involved one would broadcast to its shape.
-        shapes = (jax.ShapeDtypeStruct(shape, np.float32) for shape in [(2, 1), (1, 3)])
-        found = jax.eval_shape(partials, *shapes).values()
-        return bool(found) and all(by.shape == (1, 3) for by in found)
+        x = (np.array([[-1], [1]]) * np.geomspace(1e-6, 1e9, 64)).astype(np.float32)
+        zeros = dict.fromkeys(self.edge_fields, np.zeros((3, 1, 1), np.float32))
+        probe = cast(Any, x[None])
+        # A partial derivative that involved a parameter would take on its shape.
+        partials = jax.eval_shape(
+            lambda params, x: evolve(self.neuron, **params).term_partials(x)[1],
+            zeros,
+            probe,
+        )
+        if {partial.shape for partial in partials.values()} != {probe.shape}:
+            return False
+        with jax.ensure_compile_time_eval(), np.errstate(all="ignore"):
+            return not np.asarray(evolve(self.neuron, **zeros).term(probe)).any()
 
     def params_per_unit(self, fan_in: Count) -> Count:
         return len(self.edge_fields) * fan_in + len(self.unit_fields)

@@ -1,7 +1,7 @@
 """What the compiler hands to the engine.
 
 The engine keeps one array of shape `[rows + 1, batch]`. A level is computed in two
-phases. First `Sparse`, `Block` and `Mapped` tasks add into the level's rows; then
+phases. First `Sparse`, `Block` and `Mapped` tasks fill the level's rows; then
 `Finish` tasks apply the transfer functions in place. A task is an operation with the
 index tables for a number of equal steps.
 """

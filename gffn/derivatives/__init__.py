@@ -1,14 +1,14 @@
 """Jacobians, sensitivities and curvature, from the engine's sweeps."""
 
 from ._cost import cost as cost
-from ._curvature import gauss_newton as gauss_newton
-from ._curvature import gauss_newton_diagonal as gauss_newton_diagonal
-from ._curvature import gauss_newton_product as gauss_newton_product
-from ._curvature import gradient_norms as gradient_norms
-from ._curvature import ntk as ntk
+from ._gauss_newton import gauss_newton as gauss_newton
+from ._gauss_newton import gauss_newton_diagonal as gauss_newton_diagonal
+from ._gauss_newton import gauss_newton_product as gauss_newton_product
 from ._jacobian import jacobian as jacobian
 from ._jacobian import jacobian_method as jacobian_method
 from ._jacobian import sensitivities as sensitivities
+from ._kernels import gradient_norms as gradient_norms
+from ._kernels import ntk as ntk
 from ._memory import check_fits as check_fits
 from ._memory import chunk_size as chunk_size
 from ._memory import map_chunks as map_chunks

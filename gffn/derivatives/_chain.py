@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from ..engine import Point, Route, backprop, direct
+from ..engine import Point, Route, backprop, direct, varying_like
 from ..graph import Indices
 from ._memory import chunk_size, map_chunks
 from ._orders import Backprop, Direct, Mixed, Order
@@ -55,7 +55,7 @@ def _unit_sweeps(
     size = chunk_size(
         count, len(x) * own.circuit.n_rows, least=256 // max(len(x), 1) or 1
     )
-    return map_chunks(jax.vmap(one), size, jnp.arange(count))
+    return map_chunks(jax.vmap(one), size, varying_like(jnp.arange(count), x))
 
 
 def _direct(order: Direct, exits: Indices, point: Point, seeds: Seeds) -> Sensitivities:

@@ -178,9 +178,9 @@ class Factoring:
     @cached_property
     def _tables(self) -> tuple[Indices, Indices, Indices]:
         """For each entry with two factors: its flat place, its row, and its second
-        factor's place among the rows' values, a 1, a 0, and the separable columns.
+        factor's place among the rows' values, a 1, and the separable columns.
         """
-        circuit, parts, start = self.circuit, [], self.circuit.n_rows + 2
+        circuit, parts, start = self.circuit, [], self.circuit.n_rows + 1
         for number in self.affine_columns + self.separable_columns:
             column = circuit.columns[number]
             units, on_edges = circuit.units_of(column.atoms), column.scope == "edge"
@@ -197,9 +197,7 @@ class Factoring:
                 second = np.full(len(rows), circuit.n_rows)
             parts.append(np.stack([self.flat[number], rows, second]))
         table = np.concatenate([np.zeros((3, 0), int), *parts], 1)
-        unused = np.setdiff1d(np.arange(self.n_flat), np.concatenate(self.flat))
-        zeros = np.stack(np.broadcast_arrays(unused, self.rows[0], circuit.n_rows + 1))
-        flat, rows, second = np.concatenate([table[:, table[0] >= 0], zeros], 1)
+        flat, rows, second = table[:, table[0] >= 0]
         return flat, rows, second
 
     def _local(self, point: Point, columns: tuple[int, ...], bars: Array) -> Array:
@@ -214,14 +212,24 @@ class Factoring:
 
         return jax.vmap(jax.vmap(one, (None, 0)))(point._replace(columns=()), bars)
 
+    def _rest(self, point: Point, a: Sensitivities) -> tuple[Array, Indices]:
+        """The entries that have no two factors, with zeros for dead ends, and their places."""
+        dead = np.setdiff1d(np.arange(self.n_flat), np.concatenate(self.flat))
+        entries = jnp.zeros_like(a.array, shape=(*a.array.shape[:2], len(dead)))
+        if self.other_columns:
+            own = self._local(point, self.other_columns, a.at(self.rows))
+            entries = jnp.concatenate([entries, own], 2)
+        return entries, np.concatenate(
+            [dead, *(self.flat[c] for c in self.other_columns)]
+        )
+
     def jacobian(
         self, point: Point, values: Array, a: Sensitivities
     ) -> Float[Array, "batch seeds w"]:
         circuit, (flat, rows, second) = self.circuit, self._tables
-        batch, seeds, _ = a.array.shape
-        factors = [values, jnp.ones_like(values[:, :1]), jnp.zeros_like(values[:, :1])]
+        factors = [values, jnp.ones_like(values[:, :1])]
         if self.separable_columns:
-            ones = jnp.ones_like(point.x, shape=(batch, 1, len(self.rows)))
+            ones = jnp.ones_like(point.x, shape=(len(values), 1, len(self.rows)))
             factors.append(self._local(point, self.separable_columns, ones)[:, 0])
         first = a.array
         if self.affine:
@@ -232,12 +240,7 @@ class Factoring:
                 first * jnp.where(is_affine, self._slopes(point, a.rows), 1)[:, None]
             )
         places, factors = a.places(rows), jnp.concatenate(factors, 1)
-        rest = jnp.zeros_like(first, shape=(batch, seeds, 0))
-        rest_flat = np.concatenate(
-            [np.zeros(0, int), *(self.flat[c] for c in self.other_columns)]
-        )
-        if self.other_columns:
-            rest = self._local(point, self.other_columns, a.at(self.rows))
+        rest, rest_flat = self._rest(point, a)
 
         def entries(chosen: Indices) -> Array:
             """Numbers count the two-factor entries first, and then the rest."""

@@ -41,6 +41,10 @@ def jacobian(
     **Returns:** an array of shape `[..., outputs, len(w)]` or `[..., outputs, inputs]`.
     """
     if by_node and wrt == "inputs":
+        if method not in ("auto", "backprop"):
+            raise ValueError(
+                f"By node, inputs need back-propagation, but got {method=}."
+            )
         return sensitivities(net, x, output_fn=output_fn)
     array = _jacobian(net, float_inputs(net, x), wrt, method, output_fn)
     if not by_node:

@@ -10,6 +10,8 @@ import numpy as np
 from jax import lax
 from jax.typing import DTypeLike
 
+from ..engine import varying_like
+
 Result = TypeVar("Result")
 
 
@@ -70,7 +72,8 @@ def map_chunks(function: Callable[..., Any], size: int, *arrays: Any) -> Any:
     # The last chunk overlaps the one before it, so the result needs no trimming.
     starts = np.minimum(np.arange(0, count, size), count - size)
     shape = jax.eval_shape(part, starts[0])
-    return lax.scan(write, lax.empty((count, *shape.shape[1:]), shape.dtype), starts)[0]
+    result = varying_like(lax.empty((count, *shape.shape[1:]), shape.dtype), arrays)
+    return lax.scan(write, result, starts)[0]
 
 
 def sum_chunks(
@@ -87,4 +90,4 @@ def sum_chunks(
 
     shapes = jax.eval_shape(function, xs[0], weights[0])
     zeros = jax.tree.map(lambda s: jnp.zeros(s.shape, s.dtype), shapes)
-    return lax.scan(add, zeros, (xs, weights))[0]
+    return lax.scan(add, varying_like(zeros, xs), (xs, weights))[0]

@@ -58,7 +58,10 @@ def output_size(function: Callable | None, net: Network, size: int = 0) -> int |
     if function is None:
         return None
     y = jax.ShapeDtypeStruct((size or net.out_size,), net.dtype)
-    return jax.eval_shape(lambda y: jnp.ravel(function(y)), y).shape[0]
+    (length,) = jax.eval_shape(lambda y: jnp.ravel(function(y)), y).shape
+    if not length:
+        raise ValueError("`output_fn` returns an empty array.")
+    return length
 
 
 @dataclass(eq=False)

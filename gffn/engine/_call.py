@@ -36,10 +36,10 @@ class Call:
 
 class Operands(NamedTuple):
     point: Point
-    linear: "Linear | None" = None
+    linear: "Bundle | None" = None
 
 
-class Linear(NamedTuple):
+class Bundle(NamedTuple):
     """Tangents or cotangents; also the form of every sweep's results."""
 
     columns: Sequence[Array]
@@ -57,14 +57,14 @@ def per_example(function: Callable, operands: Operands) -> Operands:
     return Operands(point, linear and linear._replace(rows=function(linear.rows)))
 
 
-def results_per_example(function: Callable, results: Linear) -> Linear:
+def results_per_example(function: Callable, results: Bundle) -> Bundle:
     mapped = jax.tree.map(function, results._replace(columns=()))
     return mapped._replace(columns=results.columns)
 
 
 def execute(
     call: Call, device: Device, operands: Operands, n_shards: int = 1
-) -> Linear:
+) -> Bundle:
     with jax.default_matmul_precision(call.precision):
         if call.maps:
             return _mapped(call, device, operands, n_shards)
@@ -73,11 +73,11 @@ def execute(
         return _tiled(call, device, operands)
 
 
-def _mapped(call: Call, device: Device, operands: Operands, n_shards: int) -> Linear:
+def _mapped(call: Call, device: Device, operands: Operands, n_shards: int) -> Bundle:
     """An ensemble, or a derivative for each of several directions or examples."""
     point = operands.point
 
-    def one(mapped: Operands) -> Linear:
+    def one(mapped: Operands) -> Bundle:
         if not call.maps[0]:
             mapped = mapped._replace(point=mapped.point._replace(columns=point.columns))
         return execute(replace(call, maps=call.maps[1:]), device, mapped)
@@ -108,7 +108,7 @@ def _join(array: Array) -> Array:
     return array.reshape(array.shape[0] * array.shape[1], array.shape[2])
 
 
-def _sharded(call: Call, device: Device, operands: Operands, n_shards: int) -> Linear:
+def _sharded(call: Call, device: Device, operands: Operands, n_shards: int) -> Bundle:
     """Gives each device's examples their own cotangents, and adds these up at the end.
 
     Left to itself, the partitioner would sum across devices inside every step.
@@ -119,7 +119,7 @@ def _sharded(call: Call, device: Device, operands: Operands, n_shards: int) -> L
     return results._replace(columns=[bars.sum(0) for bars in results.columns])
 
 
-def _tiled(call: Call, device: Device, operands: Operands) -> Linear:
+def _tiled(call: Call, device: Device, operands: Operands) -> Bundle:
     """Takes a large batch through loops a tile at a time, so that it stays in cache.
 
     A derivative sweep then repeats the forward sweep for its tile. That costs about as
@@ -130,7 +130,7 @@ def _tiled(call: Call, device: Device, operands: Operands) -> Linear:
         return _sweep(call, device, operands)
     count = -(-batch // (device.tile_for(call.route.circuit.n_rows) or batch))
     extra = count * (-(-batch // (16 * count)) * 16) - batch
-    # The added examples repeat a real one, so they are finite, and have no cotangent.
+    # The added examples have no cotangent, and repeat one that the network can take.
     pad = partial(jnp.pad, pad_width=((0, extra), (0, 0)))
     point, linear = operands
     point = point._replace(values=None, arguments=None)
@@ -140,7 +140,7 @@ def _tiled(call: Call, device: Device, operands: Operands) -> Linear:
     linear = linear and linear._replace(rows=pad(linear.rows))
     parts, complete = _in_parts(Operands(point, linear), count)
 
-    def one(totals: list[Array], part: Operands) -> tuple[list[Array], Linear]:
+    def one(totals: list[Array], part: Operands) -> tuple[list[Array], Bundle]:
         results = _sweep(call, device, complete(part))
         totals = [a + b for a, b in zip(totals, results.columns, strict=True)]
         return totals, results._replace(columns=())
@@ -154,15 +154,15 @@ def _tiled(call: Call, device: Device, operands: Operands) -> Linear:
     )
 
 
-def _sweep(call: Call, device: Device, operands: Operands) -> Linear:
+def _sweep(call: Call, device: Device, operands: Operands) -> Bundle:
     point, linear = per_example(jnp.transpose, operands)
     if linear is None:
         y, point = _sweeps.forward(call.route, device, point)
         residuals = (point.values, point.arguments) if call.sweep == "linearise" else ()
-        results = Linear([], y, residuals)
+        results = Bundle([], y, residuals)
     elif call.sweep == "direct":
         y_dot = _sweeps.direct(call.route, device, point, linear.columns, linear.rows)
-        results = Linear([], y_dot)
+        results = Bundle([], y_dot)
     else:
-        results = Linear(*_sweeps.backprop(call.route, device, point, linear.rows))
+        results = Bundle(*_sweeps.backprop(call.route, device, point, linear.rows))
     return results_per_example(jnp.transpose, results)

@@ -17,6 +17,7 @@ class Frame:
     Tapes of rows have shape `[rows + 1, batch]`, and their last row stays zero.
     """
 
+    x: Array
     params: list[Tape]
     values: Tape
     arguments: Tape

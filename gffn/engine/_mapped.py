@@ -1,5 +1,6 @@
 """General neurons of one kind and shape, mapped over the nodes of a step."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -27,7 +28,7 @@ def _operands(op: Mapped, step: Step, frame: Frame) -> tuple[list[Array], Array]
 
 
 def _as_rows(y: Array) -> Array:
-    return y.reshape(len(y), -1).T
+    return y.reshape(len(y), math.prod(y.shape[1:])).T
 
 
 def forward(op: Mapped, step: Step, frame: Frame) -> None:

@@ -13,6 +13,7 @@ from ..compiler import Block, Finish, Mapped, Pass, Pull, Sparse, Task
 from . import _block, _finish, _mapped, _sparse
 from ._frame import Frame
 from ._tape import Tape
+from ._varying import varying_like
 
 Sweep = Literal["forward", "direct", "backprop"]
 _RULES = {Sparse: _sparse, Block: _block, Mapped: _mapped, Finish: _finish}
@@ -43,7 +44,11 @@ def _written(tasks: Sequence[Task], sweep: Sweep, frame: Frame) -> list[Tape]:
 
 
 def _loop(
-    tapes: list[Tape], start: Any, stop: Any, body: Callable[[Array], None]
+    frame: Frame,
+    tapes: list[Tape],
+    start: Any,
+    stop: Any,
+    body: Callable[[Array], None],
 ) -> None:
     def load(arrays: list[Array]) -> None:
         for tape, array in zip(tapes, arrays, strict=True):
@@ -55,7 +60,8 @@ def _loop(
         return [tape.array() for tape in tapes]
 
     if tapes:
-        load(lax.fori_loop(start, stop, turn, [tape.array() for tape in tapes]))
+        arrays = varying_like([tape.array() for tape in tapes], frame.x)
+        load(lax.fori_loop(start, stop, turn, arrays))
 
 
 def _row(table: Any, index: Array) -> Array:
@@ -89,15 +95,16 @@ def run(plan: Pass, sweep: Sweep, frame: Frame) -> None:
                 take_step(number, own)
             else:
                 tapes = _written([task], sweep, frame)
-                _loop(tapes, own[0], own[1], partial(take_step, number))
+                _loop(frame, tapes, own[0], own[1], partial(take_step, number))
 
     if plan.mode == "nested" and len(order) == 1:
         for number, task in enumerate(plan.tasks):
             _loop(
+                frame,
                 _written([task], sweep, frame),
                 0,
                 task.n_steps,
                 partial(take_step, number),
             )
     else:
-        _loop(_written(plan.tasks, sweep, frame), 0, len(order), take_round)
+        _loop(frame, _written(plan.tasks, sweep, frame), 0, len(order), take_round)

@@ -23,9 +23,10 @@ from jax.interpreters import ad, batching, mlir
 from jaxtyping import Array, Float
 
 from ..compiler import DEVICES, Device
-from ._call import Call, Linear, Operands, execute, per_example, results_per_example
+from ._call import Bundle, Call, Operands, execute, per_example, results_per_example
 from ._route import Route
 from ._sweeps import Point, is_tiled
+from ._varying import varying_like
 
 planning_for = jax.make_user_context(None)
 """Within `with planning_for(device)`, networks follow that `Device`'s plan anywhere."""
@@ -50,13 +51,13 @@ def direct(
     dots: Sequence[Array],
     entry_dots: Float[Array, "batch entries"],
 ) -> Float[Array, "batch exits"]:
-    return _bind(_call(route, "direct"), Operands(point, Linear(dots, entry_dots))).rows
+    return _bind(_call(route, "direct"), Operands(point, Bundle(dots, entry_dots))).rows
 
 
 def backprop(
     route: Route, point: Point, exit_bars: Float[Array, "batch exits"]
 ) -> tuple[Sequence[Array], Float[Array, "batch entries"]]:
-    return _bind(_call(route, "backprop"), Operands(point, Linear([], exit_bars)))[:2]
+    return _bind(_call(route, "backprop"), Operands(point, Bundle([], exit_bars)))[:2]
 
 
 def matmul_precision() -> str:
@@ -78,27 +79,21 @@ def _linearise(call: Call, point: Point) -> tuple[Array, Point]:
     return y, point._replace(values=values, arguments=arguments)
 
 
-def _bind(call: Call, operands: Operands) -> Linear:
+def _bind(call: Call, operands: Operands) -> Bundle:
     leaves, structure = jax.tree.flatten(operands)
-    # Under `shard_map` the operands must vary over the same axes. The cast's transpose
-    # is the one sum of the gradient across devices.
-    varying = [jax.typeof(leaf).manual_axis_type.varying for leaf in leaves]
-    axes = frozenset().union(*varying)
-    leaves = [
-        leaf if own == axes else lax.pcast(leaf, tuple(axes - own), to="varying")
-        for leaf, own in zip(leaves, varying, strict=True)
-    ]
+    # The transpose of this cast is the one sum of the gradient across devices.
+    leaves = varying_like(leaves, leaves)
     return _results(
         call, sweep_p.bind(*leaves, call=replace(call, structure=structure))
     )
 
 
-def _results(call: Call, leaves: Sequence[Any]) -> Linear:
+def _results(call: Call, leaves: Sequence[Any]) -> Bundle:
     count = len(call.route.columns) if call.sweep == "backprop" else 0
-    return Linear(list(leaves[:count]), leaves[count], tuple(leaves[count + 1 :]))
+    return Bundle(list(leaves[:count]), leaves[count], tuple(leaves[count + 1 :]))
 
 
-def _flat(results: Linear) -> list[Any]:
+def _flat(results: Bundle) -> list[Any]:
     return [*results.columns, results.rows, *results.residuals]
 
 
@@ -174,7 +169,7 @@ def _jvp(primals: Sequence[Array], tangents: Sequence[Any], *, call: Call) -> An
     x_dot = jnp.zeros_like(point.x[..., :0]) if _is_zero(dots.point.x) else dots.point.x
     route = replace(call.route, entries=np.arange(x_dot.shape[-1]), columns=columns)
     column_dots = [_map_fully(call, point, dots.point.columns[c]) for c in columns]
-    linear = Operands(point, Linear(column_dots, x_dot))
+    linear = Operands(point, Bundle(column_dots, x_dot))
     y_dot = _bind(replace(call, route=route, sweep="direct"), linear).rows
     # The residuals are a cache: their users differentiate through `x` and the columns.
     kept = [point.values, point.arguments] if call.sweep == "linearise" else []

@@ -3,6 +3,7 @@
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.custom_batching import custom_vmap
 from jaxtyping import Array
 
 from ..compiler import PAD, Block, Step
@@ -17,6 +18,17 @@ def _product(subscripts: str, left: Array, right: Array) -> Array:
     if len(left) > 1:
         return jnp.einsum(subscripts, left, right)
     return jnp.einsum(subscripts.replace("r", ""), left[0], right[0])[None]
+
+
+@custom_vmap
+def _everywhere(flag: Array) -> Array:
+    """Under `vmap`, one flag for all: a `cond` on a mapped flag would run both sides."""
+    return flag
+
+
+@_everywhere.def_vmap
+def _(size: int, is_mapped: list[bool], flags: Array) -> tuple[Array, bool]:
+    return _everywhere(flags.all()), False
 
 
 class Linear:
@@ -39,7 +51,7 @@ class Linear:
 
         # 0 * NaN is NaN, so the zero of a missing edge would spread one.
         return lax.cond(
-            jnp.isfinite(rows).all(),
+            _everywhere(jnp.isfinite(rows).all()),
             lambda: _product(subscripts, weight, rows),
             lambda: lax.map(one, pairs)[None],
         )
@@ -59,44 +71,37 @@ class Linear:
 
 
 class Features:
-    """Terms `f(x) + sum of w_i f_i(x)`, such as a polynomial's: a product for each i."""
+    """Terms `sum of w_i f_i(x)`, such as a polynomial's: a product for each i."""
 
     def __init__(self, op: Block, step: Step, frame: Frame, x: Array):
         fields = op.family.edge_fields
         self.weights = frame.read_params(step, op.columns, fields)
-
-        def with_only(chosen: str | None) -> tuple[Array, Array]:
+        self.features, self.slopes = {}, {}
+        for chosen in fields:
             params = {name: jnp.full_like(x, name == chosen) for name in fields}
             neuron = evolve(op.family.neuron, **params)
-            return neuron.term(x), jnp.asarray(neuron.term_partials(x)[0], x.dtype)
-
-        self.base, self.base_slope = with_only(None)
-        own = {name: with_only(name) for name in fields}
-        self.features = {name: own[name][0] - self.base for name in fields}
-        self.slopes = {name: own[name][1] - self.base_slope for name in fields}
+            self.features[chosen] = neuron.term(x)
+            self.slopes[chosen] = neuron.term_partials(x)[0]
 
     def total(self) -> Array:
-        products = (
-            _product(_FORWARD, w, self.features[f]) for f, w in self.weights.items()
-        )
-        return sum(products, self.base.sum(1, keepdims=True))
+        first, *others = self.jvp(None, self.weights)
+        return sum(others, first)
 
     def jvp(self, x_dot: Array | None, dots: dict[str, Array]) -> list[Array]:
-        terms = [_product(_FORWARD, dot, self.features[f]) for f, dot in dots.items()]
+        pairs = [(dot, self.features[name]) for name, dot in dots.items()]
         if x_dot is not None:
-            terms += [
-                _product(_FORWARD, w, self.slopes[f] * x_dot)
-                for f, w in self.weights.items()
+            pairs += [
+                (w, self.slopes[name] * x_dot) for name, w in self.weights.items()
             ]
-            terms.append((self.base_slope * x_dot).sum(1, keepdims=True))
-        return terms
+        return [_product(_FORWARD, *pair) for pair in pairs]
 
     def vjp(self, total_bar: Array) -> tuple[dict[str, Array], Array]:
         bars = {
-            f: _product(_TO_WEIGHTS, total_bar, x) for f, x in self.features.items()
+            name: _product(_TO_WEIGHTS, total_bar, f)
+            for name, f in self.features.items()
         }
-        shares = (
-            self.slopes[f] * _product(_TO_SOURCES, w, total_bar)
-            for f, w in self.weights.items()
+        first, *others = (
+            self.slopes[name] * _product(_TO_SOURCES, w, total_bar)
+            for name, w in self.weights.items()
         )
-        return bars, sum(shares, self.base_slope * total_bar.sum(1, keepdims=True))
+        return bars, sum(others, first)

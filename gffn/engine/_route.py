@@ -53,15 +53,14 @@ class Route:
 
     @cached_property
     def visited(self) -> Bool[np.ndarray, " atoms"]:
-        """Those that also depend on an entry: all others are zero by Property 2."""
-        if self.local:
-            owns = np.zeros_like(self.needed)
-            for column in self.columns:
-                owns[self.circuit.columns[column].atoms] = True
+        """Those that also depend on an entry or a column: all others are zero by Property 2."""
+        owns = np.zeros_like(self.needed)
+        for column in self.columns:
+            owns[self.circuit.columns[column].atoms] = True
+        if self.local or owns[self.needed].all():
             return self.needed & owns
-        if self.columns:
-            return self.needed
-        return self.needed & self.circuit.downstream(self.entries)
+        moving = np.append(self.entries, self.circuit.row[owns])
+        return self.needed & self.circuit.downstream(moving)
 
 
 def route(

@@ -35,7 +35,7 @@ def _frame(route: Route, point: Point) -> Frame:
     )
     scale = None if point.scale is None else Tape.of(point.scale)
     params = [Tape.of(column) for column in point.columns]
-    return Frame(params, values, arguments, scale)
+    return Frame(point.x, params, values, arguments, scale)
 
 
 def has_loops(route: Route, device: Device) -> bool:

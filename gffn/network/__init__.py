@@ -1,5 +1,6 @@
 """`Network`, its builders and its edits."""
 
+from ._arrays import at_least_float32 as at_least_float32
 from ._builders import from_edges as from_edges
 from ._builders import mlp as mlp
 from ._check import check_neuron as check_neuron

@@ -77,3 +77,8 @@ def segment_sums(values: Any, lengths: Indices) -> Any:
 
 def on_device(array: Any) -> jax.Array:
     return array if is_traced(array) else jax.device_put(array)
+
+
+def at_least_float32(dtype: DTypeLike) -> np.dtype:
+    """Unlike `jnp.promote_types`, this works under strict promotion too."""
+    return np.dtype(dtype if np.dtype(dtype).itemsize >= 4 else np.float32)

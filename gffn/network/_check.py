@@ -15,7 +15,7 @@ from jaxtyping import Array, PRNGKeyArray
 
 from ..graph import Name, offsets
 from ..neurons import AbstractNeuron, Comparison, Noise, Shape, rule_comparisons
-from ._arrays import as_dtype
+from ._arrays import as_dtype, at_least_float32
 from ._data import as_inputs
 from ._network import Network
 
@@ -49,7 +49,7 @@ def check_neuron(
     >>> check_neuron(gffn.RBF(3), [2, 1], key=jr.key(0))
     """
     sizes = input_sizes if isinstance(input_sizes, Sequence) else [input_sizes]
-    dtype = jnp.promote_types(as_dtype(dtype), jnp.float32)
+    dtype = at_least_float32(as_dtype(dtype))
     rng = np.random.default_rng(np.asarray(jr.bits(key, (4,), np.uint32)))
 
     def noise(*shape: int) -> np.ndarray:

@@ -13,7 +13,7 @@ from jaxtyping import Bool, PRNGKeyArray
 from ..compiler import Circuit, Family, General
 from ..graph import Indices, Ragged, offsets
 from ..neurons import AbstractEdgewiseNeuron, Draw, evolve
-from ._arrays import host, is_traced, join, put, repeat, segment_sums
+from ._arrays import at_least_float32, host, is_traced, join, put, repeat, segment_sums
 from ._parameters import summed_weights
 
 # However deep a network is, its units mix their inputs as much as this many random
@@ -30,7 +30,7 @@ def draw_columns(
     key: PRNGKeyArray,
 ) -> list[Any]:
     """The given columns, with new values wherever they are not known."""
-    working = jnp.promote_types(dtype, jnp.float32)
+    working = at_least_float32(dtype)
     drawer, columns = _Drawer(circuit, key, working), list(given)
     for number, body in enumerate(circuit.bodies):
         own = circuit.body_columns[number]

@@ -12,6 +12,7 @@ from jaxtyping import Array, PRNGKeyArray
 
 from ..engine import Point, evaluate, route
 from ..neurons import evolve
+from ._arrays import at_least_float32
 from ._packed import AbstractPacked
 
 
@@ -30,7 +31,7 @@ def point_of(
     """The engine's operands for `x` of shape `[..., inputs]`, and the result's dtype."""
     dtype = _result_dtype(net, x)
     # Half precision is for storage; sums and deep chains need float32.
-    working = jnp.promote_types(dtype, jnp.float32)
+    working = at_least_float32(dtype)
     net = evolve(net, frozen=jax.lax.stop_gradient(net.frozen))
     columns = [jnp.asarray(column).astype(working) for column in net._columns()]
     x = x.reshape(math.prod(x.shape[:-1]), x.shape[-1]).astype(working)

@@ -5,13 +5,13 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-import jax.numpy as jnp
 import jax.random as jr
 import numpy as np
 from jaxtyping import PRNGKeyArray
 
 from ..compiler import Circuit, Kind
 from ..graph import Indices, Ragged, offsets, ranges
+from ._arrays import at_least_float32
 from ._data import as_inputs
 from ._evaluate import values_at
 from ._network import Network
@@ -36,7 +36,7 @@ def init_from_data(net: Network, xs: Any, *, key: PRNGKeyArray) -> Network:
     if not len(xs) or not np.isfinite(xs).all():
         raise ValueError("`xs` must have at least one example, and only finite values.")
     xs = xs[rng.permutation(len(xs))[:_MOST_EXAMPLES]]
-    xs = xs.astype(jnp.promote_types(net.dtype, jnp.float32))
+    xs = xs.astype(at_least_float32(net.dtype))
 
     values, owners = net.expanded().values.copy(), structure.owners()
     is_open, starts = structure.shelves() != FROZEN, offsets(circuit.n_params)

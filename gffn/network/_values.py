@@ -7,12 +7,12 @@ from itertools import chain
 from typing import TYPE_CHECKING, Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
 from ..compiler import Blueprint
 from ..graph import Indices, Name, offsets
+from ._arrays import at_least_float32
 from ._data import unit_labels
 from ._structure import Structure
 
@@ -74,7 +74,7 @@ class NodeValues(Mapping[Name, Array]):
 
         labels = chain.from_iterable(map(unit_labels, self, self._widths.tolist()))
         columns = pd.Index([*labels], dtype=object)
-        array = np.asarray(self.array, jnp.promote_types(self.array.dtype, np.float32))
+        array = np.asarray(self.array, at_least_float32(self.array.dtype))
         axes: list[Any] = [range(length) for length in array.shape[:-1]]
         n_batch = len(axes) - (self.row_labels is not None)
         names = ["example"] if n_batch == 1 else [f"axis {i}" for i in range(n_batch)]

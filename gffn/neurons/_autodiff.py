@@ -82,7 +82,14 @@ class AutodiffNeuron(AbstractGeneralNeuron):
         return self._apply(self._params(), x)
 
     def jvp(self, x: Array, self_dot: Any, x_dot: Array) -> Array:
-        return jax.jvp(self._apply, (self._params(), x), (self_dot._params(), x_dot))[1]
+        params, dots = self._params(), self_dot._params()
+        _, by_params = jax.jvp(
+            lambda params: self._apply(params, x), (params,), (dots,)
+        )
+        _, by_x = jax.jvp(lambda x: self._apply(params, x), (x,), (x_dot,))
+        # Inputs that stand still add nothing, even where the slope in them is infinite.
+        moves = (x_dot != 0).any(1).reshape(len(x), *[1] * (by_x.ndim - 1))
+        return by_params + jnp.where(moves | jnp.isfinite(by_x), by_x, 0)
 
     def vjp(self, x: Array, y_bar: Array) -> tuple[dict[str, Any], Array]:
         module_bar, x_bar = jax.vjp(self._apply, self._params(), x)[1](y_bar)

@@ -5,7 +5,7 @@ the error is r'r. Half its gradient is J'r, and half its curvature about J'J.
 """
 
 from collections.abc import Callable
-from functools import cached_property, wraps
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import jax
@@ -21,23 +21,11 @@ from ..derivatives import (
     ntk,
     sum_chunks,
 )
-from ..engine import matmul_precision
 from ..network import Network
 from ._examples import Examples
 
 Vector = Float[Array, " w"]
 Scalar = Float[Array, ""]
-
-
-def exact_products(function: Callable) -> Callable:
-    """Multiplies matrices at the precision that the network does."""
-
-    @wraps(function)
-    def wrapped(*arguments: Any) -> Any:
-        with jax.default_matmul_precision(matmul_precision()):
-            return function(*arguments)
-
-    return wrapped
 
 
 class Misfit(NamedTuple):

@@ -11,6 +11,7 @@ from jax import lax
 from jax.sharding import Mesh
 from jaxtyping import Array, Int
 
+from ..derivatives import exact_products
 from ..network import Network
 from ..neurons import evolve
 from ._evidence import evidence_update
@@ -21,7 +22,6 @@ from ._least_squares import (
     ParameterSpace,
     Scalar,
     Vector,
-    exact_products,
 )
 from ._loop import AbstractTrainer, Snapshot
 from ._mesh import as_mesh, on_each_device, place

@@ -9,10 +9,10 @@ import jax.numpy as jnp
 from jax.sharding import Mesh
 from jaxtyping import Array, Float
 
-from ..derivatives import chunk_size, jacobian, map_chunks
+from ..derivatives import chunk_size, exact_products, jacobian, map_chunks
 from ..network import Network
 from ._examples import Examples, inputs
-from ._least_squares import LeastSquares, Scalar, Vector, exact_products
+from ._least_squares import LeastSquares, Scalar, Vector
 from ._mesh import as_mesh, on_each_device, place
 from ._objective import examples_of
 

@@ -1,61 +1,40 @@
-"""Products of the Jacobian with itself, none of which holds the whole Jacobian.
+"""J' J summed over examples, without ever holding the whole Jacobian.
 
 Where the trainable parameters are dense perceptron layers, an entry of the Jacobian is
 delta[o, i] x[a] and the sums factor. Other networks go through it in chunks.
 """
 
-import math
-from collections.abc import Callable
 from itertools import combinations_with_replacement
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jaxtyping import Array, Float
 
-from ..network import Network, as_targets, is_named
+from ..network import Network, point_of
 from ._chain import take_last
+from ._examples import as_array, as_examples, factor_chunk, jacobian_chunk
 from ._factors import Layer, LayerFactors
-from ._memory import check_fits, chunk_size, map_chunks, sum_chunks
+from ._memory import check_fits, chunk_size, sum_chunks
 from ._problem import Problem, compiled
-from ._rules import float_inputs
 
 Weights = Float[Array, "examples outputs"]
 
 
-def _examples(net: Network, xs: Any) -> Float[Array, "examples inputs"]:
-    xs = float_inputs(net, xs)
-    return xs if xs.ndim == 2 else xs.reshape(math.prod(xs.shape[:-1]), xs.shape[-1])
-
-
 def _weights(net: Network, xs: Array, weights: Any) -> Weights:
     shape = len(xs), net.out_size
-    dtype = jnp.promote_types(jnp.promote_types(net.dtype, xs.dtype), jnp.float32)
+    dtype = point_of(net, xs)[0].x.dtype
     if weights is None:
         return jnp.ones(shape, dtype)
     if weights.shape not in (shape, shape[:1]):
         raise ValueError(
             f"`weights` must have shape {shape[:1]} or {shape}, but has {weights.shape}."
         )
-    return jnp.broadcast_to(weights.reshape(len(xs), -1), shape).astype(dtype)
-
-
-def _array(values: Any) -> Array | None:
-    return (
-        values
-        if values is None or isinstance(values, Array)
-        else jnp.asarray(np.asarray(values))
-    )
-
-
-def _jacobian_chunk(problem: Problem, count: int, least_rows: int = 1) -> int:
-    each = problem.n_seeds * (problem.width + problem.circuit.n_rows)
-    return chunk_size(count, each, -(-least_rows // problem.n_seeds))
-
-
-def _factor_chunk(problem: Problem, count: int) -> int:
-    return chunk_size(count, problem.n_seeds * problem.circuit.n_rows)
+    return jnp.broadcast_to(
+        weights if weights.ndim == 2 else weights[:, None], shape
+    ).astype(dtype)
 
 
 def _in_flat_order(layers: list[Layer], parts: list[Array]) -> Array:
@@ -68,7 +47,7 @@ def gauss_newton(net: Network, xs: Any, weights: Any = None) -> Float[Array, "w 
 
     `weights`, of shape `[examples]` or `[examples, outputs]`, scales each term.
     """
-    return _gauss_newton(net, _examples(net, xs), _array(weights))
+    return _gauss_newton(net, as_examples(net, xs), as_array(weights))
 
 
 @compiled
@@ -92,25 +71,23 @@ def _gauss_newton(net: Network, xs: Array, weights: Any) -> Array:
         j = problem.jacobian(xs).reshape(weights.size, problem.width)
         return [(j[:, a:b] * weights.reshape(-1, 1)).T @ j[:, a:] for a, b in spans]
 
-    parts = sum_chunks(strips, _jacobian_chunk(problem, len(xs), 256), xs, weights)
+    parts = sum_chunks(strips, jacobian_chunk(problem, len(xs), 256), xs, weights)
     upper = jnp.concatenate(
         [jnp.pad(p, ((0, 0), (a, 0))) for p, (a, _) in zip(parts, spans, strict=True)]
     )
-    return jnp.where(
-        np.arange(len(upper))[:, None] <= jnp.arange(len(upper)), upper, upper.T
-    )
+    return jnp.where(jnp.tri(len(upper), dtype=bool), upper.T, upper)
 
 
 def _pairs(left: Array, right: Array, symmetric: bool) -> Array:
     """`sum over o of left[b, o, i] * right[b, o, j]`, as `[b, pairs]`."""
     if not symmetric:
-        return (left.mT @ right).reshape(len(left), -1)
+        return lax.collapse(left.mT @ right, 1)
     # Pairing i with i + s, round the circle, for s up to half of it meets every pair.
     count = left.shape[2]
     if left.shape[1] > 1:
         i, s = np.arange(count), np.arange(count // 2 + 1)[:, None]
         return take_last(
-            (left.mT @ right).reshape(len(left), -1),
+            lax.collapse(left.mT @ right, 1),
             (i * count + (i + s) % count).ravel(),
         )
     twice = jnp.concatenate([right[:, 0], right[:, 0]], 1)
@@ -167,7 +144,7 @@ def gauss_newton_diagonal(
     net: Network, xs: Any, weights: Any = None
 ) -> Float[Array, " w"]:
     """The diagonal of `gauss_newton`."""
-    return _diagonal(net, _examples(net, xs), _array(weights))
+    return _diagonal(net, as_examples(net, xs), as_array(weights))
 
 
 @compiled
@@ -183,9 +160,9 @@ def _diagonal(net: Network, xs: Array, weights: Any) -> Array:
         return [(weights[..., None] * delta**2).sum(1).T @ x**2 for delta, x in factors]
 
     if layers is None:
-        return sum_chunks(general, _jacobian_chunk(problem, len(xs)), xs, weights)
+        return sum_chunks(general, jacobian_chunk(problem, len(xs)), xs, weights)
     return _in_flat_order(
-        layers, sum_chunks(layered, _factor_chunk(problem, len(xs)), xs, weights)
+        layers, sum_chunks(layered, factor_chunk(problem, len(xs)), xs, weights)
     )
 
 
@@ -193,7 +170,7 @@ def gauss_newton_product(
     net: Network, xs: Any, v: Any, weights: Any = None
 ) -> Float[Array, " w"]:
     """`gauss_newton(net, xs, weights) @ v`, from one sweep in each direction."""
-    return _product(net, _examples(net, xs), _array(v), _array(weights))
+    return _product(net, as_examples(net, xs), as_array(v), as_array(weights))
 
 
 @jax.jit
@@ -202,88 +179,3 @@ def _product(net: Network, xs: Array, v: Array, weights: Any) -> Array:
     y, linear = jax.linearize(lambda w: net.with_flat_params(w)(xs), w)
     weighted = (linear(v) * _weights(net, xs, weights)).astype(y.dtype)
     return jax.linear_transpose(linear, w)(weighted)[0]
-
-
-def ntk(
-    net: Network, xs: Any, other_xs: Any = None, weights: Any = None
-) -> Float[Array, "examples outputs other_examples outputs"]:
-    """The empirical neural tangent kernel J(xs) J(other_xs)'; by default of `xs` twice.
-
-    `weights`, one for each parameter, gives J diag(weights) J' and takes longer.
-    """
-    other_xs = None if other_xs is None else _examples(net, other_xs)
-    return _ntk(net, _examples(net, xs), other_xs, _array(weights))
-
-
-@compiled
-def _ntk(net: Network, xs: Array, other_xs: Array | None, weights: Any) -> Array:
-    problem, others = Problem(net), xs if other_xs is None else other_xs
-    shape = len(xs), net.out_size, len(others), net.out_size
-    alternative = "Pass fewer examples, or with few parameters use `gffn.gauss_newton`."
-    check_fits(f"A kernel of shape {shape}", math.prod(shape), net.dtype, alternative)
-    if weights is not None and weights.shape != (problem.width,):
-        raise ValueError(
-            f"`weights` must have shape {(problem.width,)}, but has {weights.shape}."
-        )
-
-    if problem.factoring.layers is not None and weights is None:
-        left = problem.layer_factors(xs)
-        right = left if other_xs is None else problem.layer_factors(others)
-        return sum(
-            jnp.tensordot(p.delta, q.delta, (2, 2)) * (p.x @ q.x.T)[:, None, :, None]
-            for p, q in zip(left, right, strict=True)
-        )  # pyright: ignore
-
-    def rows(own: Array) -> Array:
-        left = problem.jacobian(own)
-        scaled = left if weights is None else left * weights.astype(left.dtype)
-        if other_xs is None and len(own) == len(xs):
-            return jnp.tensordot(scaled, left, (2, 2))
-
-        def columns(others: Array) -> Array:
-            return jnp.tensordot(problem.jacobian(others), scaled, (2, 2))
-
-        return map_chunks(
-            columns, _jacobian_chunk(problem, len(others), 256), others
-        ).transpose(2, 3, 0, 1)
-
-    return map_chunks(rows, _jacobian_chunk(problem, len(xs), 256), xs)
-
-
-def _squared_error(y: Array, target: Array) -> Array:
-    return jnp.sum((y - target.reshape(y.shape)) ** 2)
-
-
-def gradient_norms(
-    net: Network,
-    xs: Any,
-    ys: Any = None,
-    loss: Callable[[Array, Array], Array] = _squared_error,
-) -> Float[Array, " examples"]:
-    """For each example, the Euclidean norm of its gradient in the parameters.
-
-    The gradient is that of `loss(net(x), y)`, by default the sum of squared errors.
-    Without `ys`, the result is the Frobenius norm of the example's Jacobian.
-    """
-    xs = _examples(net, xs)
-    ys = _array(as_targets(net.structure.blueprint, ys) if is_named(ys) else ys)
-    if ys is not None and ys.shape[:1] != xs.shape[:1]:
-        raise ValueError(f"Got {len(xs):,} examples, but `ys` has shape {ys.shape}.")
-    return _norms(net, xs, ys, loss)
-
-
-@compiled
-def _norms(net: Network, xs: Array, ys: Array | None, loss: Callable) -> Array:
-    problem = Problem(net, output_dim=None if ys is None else 1)
-
-    def squares(xs: Array, ys: Array | None) -> Array:
-        seed = (
-            None if ys is None else lambda y: jax.vmap(jax.grad(loss))(y, ys)[:, None]
-        )
-        if problem.factoring.layers is None:
-            return (problem.jacobian(xs, seed) ** 2).sum((1, 2))
-        factors = problem.layer_factors(xs, seed)
-        return sum((delta**2).sum((1, 2)) * (x**2).sum(1) for delta, x in factors)  # pyright: ignore
-
-    chunk = _jacobian_chunk if problem.factoring.layers is None else _factor_chunk
-    return jnp.sqrt(map_chunks(squares, chunk(problem, len(xs)), xs, ys))
