@@ -371,3 +371,16 @@ def test_a_mesh_gives_the_result_of_one_device(count, tmp_path, pytestconfig):
     expected = runs_to_share(None, count)
     for process in range(count):
         assert_allclose(np.load(tmp_path / f"{process}.npy"), expected, atol=1e-9)
+
+
+def test_data_that_would_mislead_is_refused(key):
+    net, xs = (
+        gffn.from_edges([("a", "y")], key=key),
+        pd.DataFrame({"a": [1.0, 2.0, 3.0]}),
+    )
+    with pytest.raises(ValueError, match="different orders"):
+        gffn.fit(net, xs[::-1], xs["a"])
+    with pytest.raises(ValueError, match="finite"):
+        gffn.fit(net, xs, np.ma.masked_equal([1.0, -999.0, 3.0], -999.0))
+    with pytest.raises(ValueError, match="no trainable"):
+        gffn.uncertainty(net.freeze(), xs, xs["a"])

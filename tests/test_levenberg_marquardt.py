@@ -222,3 +222,34 @@ def test_bad_input():
         LevenbergMarquardt(scaling="marquardt")
     with pytest.raises(ValueError, match="pass through every example"):
         gffn.uncertainty(linear(), XS[:3], YS[:3])
+
+
+class Decay(eqx.Module):
+    height: jax.Array
+    rate: jax.Array
+    floor: jax.Array
+
+    def __call__(self, t):
+        return self.height * jnp.exp(-self.rate * t) + self.floor
+
+
+@pytest.mark.parametrize(("y_unit", "t_unit"), [(1e12, 1.0), (1e-12, 1e-9)])
+def test_extreme_units_in_float32(float32, y_unit, t_unit):
+    t = np.linspace(0, 5, 37)
+    ys = 3 * np.exp(-0.7 * t) + 0.5 + 1e-3 * np.cos(40 * t)
+
+    def solve(y_unit, t_unit):
+        start = Decay(*jnp.array([y_unit, 1 / t_unit, 0.0]))
+        net, data = (
+            gffn.Network({"t": 1}, {"y": (start, ["t"])}),
+            (t * t_unit, ys * y_unit),
+        )
+        net = gffn.fit(net, *data, optimizer=gffn.LevenbergMarquardt()).net
+        units = np.array([y_unit, 1 / t_unit, y_unit])
+        return net.flat_params() / units, gffn.uncertainty(
+            net, *data
+        ).standard_errors / units
+
+    w, errors = solve(y_unit, t_unit)
+    np.testing.assert_allclose(w, [3, 0.7, 0.5], rtol=5e-3)
+    np.testing.assert_allclose(errors, solve(1.0, 1.0)[1], rtol=0.02)

@@ -66,7 +66,7 @@ def _ntk(net: Network, xs: Array, other_xs: Array | None, weights: Any) -> Array
 
 
 def _squared_error(y: Array, target: Array) -> Array:
-    return jnp.sum((y - target.reshape(y.shape)) ** 2)
+    return (y - target.reshape(y.shape)) ** 2
 
 
 def gradient_norms(
@@ -77,7 +77,7 @@ def gradient_norms(
 ) -> Float[Array, " examples"]:
     """For each example, the Euclidean norm of its gradient in the parameters.
 
-    The gradient is that of `loss(net(x), y)`, by default the sum of squared errors.
+    The gradient is that of `sum(loss(net(x), y))`, by default of the squared errors.
     Without `ys`, the result is the Frobenius norm of the example's Jacobian.
     """
     xs = as_examples(net, xs)
@@ -91,9 +91,13 @@ def gradient_norms(
 def _norms(net: Network, xs: Array, ys: Array | None, loss: Callable) -> Array:
     problem = Problem(net, output_dim=None if ys is None else 1)
 
+    def total(y: Array, target: Array) -> Array:
+        is_column = target.ndim == 0 and jnp.issubdtype(target.dtype, jnp.floating)
+        return jnp.sum(loss(y, target[None] if is_column else target))
+
     def squares(xs: Array, ys: Array | None) -> Array:
         seed = (
-            None if ys is None else lambda y: jax.vmap(jax.grad(loss))(y, ys)[:, None]
+            None if ys is None else lambda y: jax.vmap(jax.grad(total))(y, ys)[:, None]
         )
         if problem.factoring.layers is None:
             return (problem.jacobian(xs, seed) ** 2).sum((1, 2))

@@ -7,6 +7,7 @@ from ._check import check_neuron as check_neuron
 from ._data import as_inputs as as_inputs
 from ._data import as_targets as as_targets
 from ._data import is_named as is_named
+from ._data import unmasked as unmasked
 from ._declare import Declaration as Declaration
 from ._declare import Draft as Draft
 from ._declare import declare as declare

@@ -67,6 +67,11 @@ def _flattened(array: Any, shape: Shape) -> Any:
     return array
 
 
+def unmasked(values: Any) -> Any:
+    """A masked entry is missing, which `np.asarray` would hide."""
+    return values.astype(float).filled(np.nan) if np.ma.is_masked(values) else values
+
+
 def _numbers(values: Any, what: str) -> Any:
     if is_traced(values):
         return values
@@ -76,7 +81,7 @@ def _numbers(values: Any, what: str) -> Any:
             "match them by name, or an array to match them by position."
         )
     try:
-        array = np.asarray(values)
+        array = np.asarray(unmasked(values))
         if array.dtype.kind in "Mm" or array.dtype.names:
             raise TypeError(f"its type is {array.dtype}")
         return array.astype(float) if array.dtype.kind in "OUST" else array

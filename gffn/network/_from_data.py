@@ -5,13 +5,14 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
+import jax
 import jax.random as jr
 import numpy as np
 from jaxtyping import PRNGKeyArray
 
 from ..compiler import Circuit, Kind
 from ..graph import Indices, Ragged, offsets, ranges
-from ._arrays import at_least_float32
+from ._arrays import at_least_float32, is_traced
 from ._data import as_inputs
 from ._evaluate import values_at
 from ._network import Network
@@ -29,6 +30,11 @@ def init_from_data(net: Network, xs: Any, *, key: PRNGKeyArray) -> Network:
     parameters stay, and tied ones follow the first of their nodes to be reached. At
     most 2,048 examples of `xs`, drawn with `key`, are used.
     """
+    if is_traced(key, xs, *jax.tree.leaves(net)):
+        raise TypeError(
+            "`init_from_data` works in NumPy, and cannot run under `jit` or `vmap`. For "
+            "an ensemble, call it for each member and stack them with `jax.tree.map`."
+        )
     structure, circuit = net.structure, net.structure.circuit
     rng = np.random.default_rng(np.asarray(jr.bits(key, (4,), np.uint32)))
     xs = np.asarray(as_inputs(structure.blueprint, xs))

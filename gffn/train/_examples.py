@@ -13,7 +13,7 @@ from jax.sharding import Mesh
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Shaped
 
-from ..network import Network, as_inputs, as_targets, is_named
+from ..network import Network, as_inputs, as_targets, is_named, unmasked
 from ._mesh import divisible, on_host
 
 
@@ -43,7 +43,7 @@ def numbers(values: Any, name: str) -> Any:
     if isinstance(values, Tracer):
         return values
     try:
-        array = on_host(values)
+        array = on_host(unmasked(values))
         if array.dtype.kind == "c":
             raise TypeError("some are complex")
         return array.astype(float) if array.dtype.kind in "OUS" else array
@@ -94,6 +94,17 @@ def inputs(model: Any, xs: Any) -> Any:
             f"{name} must have shape [examples, {model.in_size}], but has {xs.shape}."
         )
     return finite(xs, name, working_dtype(model))
+
+
+def check_rows_align(xs: Any, ys: Any) -> None:
+    """Rows pair by position. The same labels in another order are surely a mistake."""
+    if not (hasattr(xs, "iloc") and hasattr(ys, "iloc")) or xs.index.equals(ys.index):
+        return
+    if len(xs) == len(ys) and xs.index.isin(ys.index).all():
+        raise ValueError(
+            "`xs` and `ys` have the same row labels in different orders. Pass "
+            "`ys.loc[xs.index]` to pair them by label, or `ys.to_numpy()` by position."
+        )
 
 
 def targets(model: Any, ys: Any, count: int) -> Any:

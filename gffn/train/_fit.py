@@ -21,7 +21,7 @@ from ._levenberg_marquardt import LevenbergMarquardt, LevenbergMarquardtTrainer
 from ._loop import Snapshot, run
 from ._losses import Loss, as_loss, squared_error
 from ._mesh import as_mesh, automatic, place, using
-from ._objective import Objective, examples_of, partition
+from ._objective import Objective, examples_of, partition, require_parameters
 from ._optax import OptaxTrainer, Recipe
 from ._result import FitResult, Model, Stop
 
@@ -93,7 +93,7 @@ def fit(
     except ValueError as error:
         raise ValueError(f"In `validation`: {error}") from error
     own_mesh = automatic(mesh)
-    batches = Batches(examples.count, batch_size, own_mesh, key)
+    batches = Batches(examples.count, batch_size and int(batch_size), own_mesh, key)
 
     def spread(examples: Examples) -> Examples:
         return place(examples.padded(own_mesh), own_mesh, split=True)
@@ -149,8 +149,7 @@ def _check(
             "`fit` jits its own loop, and cannot run under `jit` or `vmap`. There, call "
             "the optimiser's own functions."
         )
-    if not any(leaf.size for leaf in jax.tree.leaves(partition(net)[0])):
-        raise ValueError("The network has no trainable parameters. Unfreeze some.")
+    require_parameters(net)
     if isinstance(optimizer, type) or not hasattr(optimizer, "init"):
         raise TypeError(
             "`optimizer` must be like `optax.adam(1e-2)` or `gffn.LevenbergMarquardt()`, "

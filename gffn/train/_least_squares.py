@@ -5,6 +5,7 @@ the error is r'r. Half its gradient is J'r, and half its curvature about J'J.
 """
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -35,6 +36,19 @@ class Misfit(NamedTuple):
     """The square of how far `error` moves if each output changes by its own size."""
     gradient: Vector
     """J'r."""
+
+
+def rescaled(examples: Examples) -> tuple[Examples, Scalar]:
+    """Multiplies the weights by a factor that keeps squares of extreme targets in range.
+
+    It is a power of two, which changes no digit, and 1 for targets of ordinary size.
+    """
+    dtype = examples.weights.dtype
+    _, exponent = jnp.frexp(abs(examples.ys).max().astype(dtype))
+    most = -jnp.finfo(dtype).minexp - 16
+    exponent = jnp.where(abs(exponent) > 16, jnp.clip(-2 * exponent, -most, most), 0)
+    factor = jnp.ldexp(jnp.ones((), dtype), exponent)
+    return replace(examples, weights=examples.weights * factor), factor
 
 
 class LeastSquares:

@@ -22,6 +22,7 @@ from ._least_squares import (
     ParameterSpace,
     Scalar,
     Vector,
+    rescaled,
 )
 from ._loop import AbstractTrainer, Snapshot
 from ._mesh import as_mesh, on_each_device, place
@@ -151,16 +152,18 @@ def _step(
     examples: Examples,
 ) -> tuple[Network, LevenbergMarquardtState]:
     step = on_each_device(partial(_local_step, optimizer), mesh)
-    return step((net, state), examples)
+    examples, factor = rescaled(examples)
+    return step((net, state, factor), examples)
 
 
 def _local_step(
     optimizer: LevenbergMarquardt,
-    shared: tuple[Network, LevenbergMarquardtState],
+    shared: tuple[Network, LevenbergMarquardtState, Scalar],
     examples: Examples,
     axes: tuple[str, ...],
 ) -> tuple[Network, LevenbergMarquardtState]:
-    net, state = shared
+    net, state, factor = shared
+    last_decay = state.weight_decay * factor
     is_wide = examples.count * net.out_size < len(net.structure.flat_positions)
     # Any scaling but "none" would cost the kernel its fast form.
     automatic = "none" if is_wide else "balanced"
@@ -174,12 +177,12 @@ def _local_step(
         problem = LeastSquares(net, examples, axes)
         space = ParameterSpace(problem)
 
-    decay = jnp.full_like(state.weight_decay, optimizer.weight_decay)
+    decay = optimizer.weight_decay * factor
     effective, is_settled = state.effective_parameters, True
     if optimizer.bayesian:
-        decay, effective = evidence_update(problem, space.gram, state.weight_decay)
+        decay, effective = evidence_update(problem, space.gram, last_decay)
         precision = max(optimizer.tolerance, jnp.finfo(decay.dtype).eps ** (1 / 3))
-        is_settled = abs(decay - state.weight_decay) <= precision * decay
+        is_settled = abs(decay - last_decay) <= precision * decay
 
     diagonal = space.diagonal + decay
     before = evolve(net, params=state.curvature.params).flat_params()
@@ -189,6 +192,7 @@ def _local_step(
     w, error, damping, stop = search(
         problem, space, decay, scale, damping, optimizer.tolerance
     )
+    error, decay = error / factor, decay / factor
     has_failed = stop == Stop.NOT_FINITE
     stop = jnp.where(is_settled | has_failed, stop, Stop.RUNNING)
     if optimizer.target_loss:

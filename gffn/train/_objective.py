@@ -13,6 +13,7 @@ from ..network import Network
 from ..neurons import evolve
 from ._examples import (
     Examples,
+    check_rows_align,
     example_weights,
     inputs,
     normalised,
@@ -81,6 +82,7 @@ def examples_of(
     class_weights: Any = None,
 ) -> Examples:
     """Checks the data against the model and the loss."""
+    check_rows_align(xs, ys)
     xs, dtype = inputs(model, xs), working_dtype(model)
     given = targets(model, ys, len(xs))
     if isinstance(model, Network):
@@ -99,3 +101,11 @@ def examples_of(
     if loss not in (squared_error, cross_entropy):
         check_own_loss(loss, examples, width, ys.ndim > given.ndim, is_weighted)
     return examples
+
+
+def require_parameters(model: Any) -> None:
+    if not any(leaf.size for leaf in jax.tree.leaves(partition(model)[0])):
+        raise ValueError(
+            "The network has no trainable parameters. Unfreeze some; and in a module, "
+            "only floating-point arrays are parameters, as in `jnp.array(1.0)`."
+        )

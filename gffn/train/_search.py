@@ -114,7 +114,8 @@ def search(
         is_blind(trial), (damping > first) | (damping <= least), ~(trial.gain > 0)
     )
     # At a minimum, no one parameter promises a fall either.
-    is_flat = slope**2 <= diagonal * jnp.maximum(100 * noise, eps**0.5 * objective)
+    least_fall = jnp.maximum(100 * noise, eps**0.5 * objective)
+    is_flat = abs(slope) <= diagonal**0.5 * least_fall**0.5
     stop = jnp.select(
         [~is_finite, ~is_over, is_flat.all()],
         [Stop.NOT_FINITE, Stop.RUNNING, Stop.CONVERGED],

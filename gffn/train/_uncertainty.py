@@ -11,10 +11,11 @@ from jaxtyping import Array, Float
 
 from ..derivatives import chunk_size, exact_products, jacobian, map_chunks
 from ..network import Network
+from ..neurons import evolve
 from ._examples import Examples, inputs
-from ._least_squares import LeastSquares, Scalar, Vector
+from ._least_squares import LeastSquares, Scalar, Vector, rescaled
 from ._mesh import as_mesh, on_each_device, place
-from ._objective import examples_of
+from ._objective import examples_of, require_parameters
 
 Predictions = Float[Array, "examples outputs"]
 
@@ -83,6 +84,11 @@ def uncertainty(
 
     **Returns:** a record with `standard_errors`, `covariance` and `interval(xs)`.
     """
+    if not isinstance(net, Network):
+        raise TypeError(
+            f"Pass a `Network`, such as `result.net`, not a {type(net).__name__}."
+        )
+    require_parameters(net)
     mesh = as_mesh(mesh, net)
     examples = examples_of(net, xs, ys, weights).padded(mesh)
     result = _uncertainty(
@@ -101,7 +107,9 @@ def uncertainty(
 @partial(jax.jit, static_argnums=0)
 @exact_products
 def _uncertainty(mesh: Mesh | None, shared: Any, examples: Examples) -> Uncertainty:
-    return on_each_device(_local_uncertainty, mesh)(shared, examples)
+    (net, decay), (examples, factor) = shared, rescaled(examples)
+    found = on_each_device(_local_uncertainty, mesh)((net, decay * factor), examples)
+    return evolve(found, noise=found.noise / jnp.sqrt(factor))
 
 
 def _local_uncertainty(
