@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from ..graph import Indices, Ragged
+from ..neurons import Transfer
 from ._cells import Cells
 from ._circuit import Circuit, Units
 from ._devices import Device
@@ -128,6 +129,8 @@ class Rounds:
         owners = units.atom[::width]
         items, bounds = self._pack(owners, width, width)
         unit = lookup(np.arange(len(units.atom)).reshape(-1, width), items, -1)
+        if isinstance(skeleton.build(), Transfer):
+            unit = unit[..., 0]  # with no axis to reshape, XLA can work in place
         family, columns, step = None, {}, Step(lookup(units.row, unit), None, {})
         if number is not None:
             family, columns = circuit.bodies[number], circuit.body_columns[number]

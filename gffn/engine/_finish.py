@@ -1,4 +1,7 @@
-"""Transfer functions and dropout, in place on rows of shape `[nodes, width, batch]`."""
+"""Transfer functions and dropout, in place on `[nodes, width, batch]`.
+
+For an elementwise function each unit counts as a node, and the middle axis is left out.
+"""
 
 from collections.abc import Callable
 from functools import lru_cache

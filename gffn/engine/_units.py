@@ -1,6 +1,6 @@
 """`combine`, the per-unit part of an edge-wise neuron, with its two rules.
 
-Totals have shape `[cells, units, batch]`.
+Totals have the shape of the step's rows, and then the batch.
 """
 
 import jax.numpy as jnp
