@@ -116,7 +116,7 @@ def check_derivatives_by_shard(mesh, xs):
             lambda xs: jnp.sum(jax.grad(lambda xs: net(xs).sum())(xs) ** 2)
         )(xs)
 
-    with mock.patch("gffn.derivatives._jacobian.chunk_size", lambda *_: 3):
+    with mock.patch("gffn.derivatives._examples.chunk_size", lambda *_: 3):
         for function in (curvature, partial(gffn.jacobian, net, wrt="inputs")):
             by_shard = jax.shard_map(
                 function, mesh=mesh, in_specs=P("data"), out_specs=P("data")

@@ -6,9 +6,8 @@ from dataclasses import replace
 import numpy as np
 
 from ..graph import Indices, Ragged
-from ..neurons import Transfer
 from ._cells import Cells
-from ._circuit import Circuit, Units
+from ._circuit import Circuit, Units, is_uniform
 from ._devices import Device
 from ._kinds import Family, General
 from ._packing import buckets, lookup, pack
@@ -129,7 +128,7 @@ class Rounds:
         owners = units.atom[::width]
         items, bounds = self._pack(owners, width, width)
         unit = lookup(np.arange(len(units.atom)).reshape(-1, width), items, -1)
-        if isinstance(skeleton.build(), Transfer):
+        if is_uniform(skeleton):
             unit = unit[..., 0]  # with no axis to reshape, XLA can work in place
         family, columns, step = None, {}, Step(lookup(units.row, unit), None, {})
         if number is not None:

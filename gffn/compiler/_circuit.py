@@ -82,7 +82,7 @@ class Circuit:
 
         bodies, body_of = _distinct([kind.body for kind in kinds])
         groups = [
-            TransferGroup(k.transfer, 1 if _is_uniform(k.transfer) else k.size)
+            TransferGroup(k.transfer, 1 if is_uniform(k.transfer) else k.size)
             for k in kinds
         ]
         self.bodies: list[Body] = bodies
@@ -229,7 +229,8 @@ class Circuit:
         return reachable(successors, np.append(own[own >= 0], readers))
 
 
-def _is_uniform(transfer: Skeleton) -> bool:
+def is_uniform(transfer: Skeleton) -> bool:
+    """Whether it is one elementwise function for all units."""
     return isinstance(transfer.build(), Transfer)
 
 

@@ -13,7 +13,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float
 
-from ..network import Network, point_of
+from ..network import Network, at_least_float32, result_dtype
 from ._chain import take_last
 from ._examples import as_array, as_examples, factor_chunk, jacobian_chunk
 from ._factors import Layer, LayerFactors
@@ -25,7 +25,7 @@ Weights = Float[Array, "examples outputs"]
 
 def _weights(net: Network, xs: Array, weights: Any) -> Weights:
     shape = len(xs), net.out_size
-    dtype = point_of(net, xs)[0].x.dtype
+    dtype = at_least_float32(result_dtype(net, xs))
     if weights is None:
         return jnp.ones(shape, dtype)
     if weights.shape not in (shape, shape[:1]):

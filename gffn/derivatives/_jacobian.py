@@ -9,8 +9,9 @@ from jaxtyping import Array
 
 from ..engine import linearise, route
 from ..graph import Indices, Name
-from ..network import Network, NodeValues, point_of, unit_labels
+from ..network import Network, NodeValues, point_of, result_dtype, unit_labels
 from ._chain import run
+from ._examples import as_examples, factor_chunk
 from ._memory import check_fits, chunk_size, map_chunks
 from ._orders import Backprop
 from ._problem import Method, Problem, compiled, output_size, seed_of
@@ -66,10 +67,10 @@ def _jacobian(
         "Pass fewer examples, or use `gffn.vjp`, `gffn.gauss_newton` or `gffn.ntk`, "
         "which do not hold it.",
     )
-    xs = x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
-    size = chunk_size(len(xs), problem.n_seeds * problem.circuit.n_rows)
+    xs = as_examples(net, x)
+    size = factor_chunk(problem, len(xs))
     array = map_chunks(lambda xs: problem.jacobian(xs, seed_of(output_fn)), size, xs)
-    return array.reshape(shape).astype(point_of(net, x)[1])
+    return array.reshape(shape).astype(result_dtype(net, x))
 
 
 @dataclass(frozen=True, repr=False)
@@ -151,9 +152,9 @@ def _sensitivities(
             Backprop([own], 0.0), exits, point, seed and seed(y).astype(y.dtype)
         ).array
 
-    xs = x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
+    xs = as_examples(net, x)
     array = map_chunks(chunk, chunk_size(len(xs), n_seeds * circuit.n_rows), xs)
-    return array.reshape(shape).astype(point_of(net, x)[1])
+    return array.reshape(shape).astype(result_dtype(net, x))
 
 
 def _labels(

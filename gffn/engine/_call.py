@@ -126,9 +126,9 @@ def _tiled(call: Call, device: Device, operands: Operands) -> Bundle:
     much as fetching stored residuals from memory, and XLA never has to hold them.
     """
     batch = len(operands.point.x)
-    if not _sweeps.is_tiled(call.route, device, batch):
+    count = _sweeps.n_tiles(call.route, device, batch)
+    if count == 1:
         return _sweep(call, device, operands)
-    count = -(-batch // (device.tile_for(call.route.circuit.n_rows) or batch))
     extra = count * (-(-batch // (16 * count)) * 16) - batch
     # The added examples have no cotangent, and repeat one that the network can take.
     pad = partial(jnp.pad, pad_width=((0, extra), (0, 0)))

@@ -43,18 +43,19 @@ def has_loops(route: Route, device: Device) -> bool:
     return any(stage.forward.mode != "unrolled" for stage in plan)
 
 
-def is_tiled(route: Route, device: Device, batch: int) -> bool:
+def n_tiles(route: Route, device: Device, batch: int) -> int:
     """Matrix products tile themselves. Anything else needs it for a large batch."""
     tile = device.tile_for(route.circuit.n_rows)
     if tile is None or batch < 2 * tile:
-        return False
+        return 1
     plan = plan_of(route.blueprint, route.needed, device)
     operations = [task.operation for stage in plan for task in stage.forward.tasks]
-    return has_loops(route, device) or any(
+    is_tiled = has_loops(route, device) or any(
         isinstance(op, Sparse)
         or (isinstance(op, Block) and not op.family.is_linear_in_parameters)
         for op in operations
     )
+    return -(-batch // tile) if is_tiled else 1
 
 
 def forward(route: Route, device: Device, point: Point) -> tuple[Rows, Point]:

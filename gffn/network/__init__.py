@@ -14,6 +14,7 @@ from ._declare import declare as declare
 from ._edge_lists import EdgeList as EdgeList
 from ._edge_lists import as_edge_list as as_edge_list
 from ._evaluate import point_of as point_of
+from ._evaluate import result_dtype as result_dtype
 from ._from_data import init_from_data as init_from_data
 from ._model import free as free
 from ._model import share as share

@@ -16,7 +16,7 @@ from ._arrays import at_least_float32
 from ._packed import AbstractPacked
 
 
-def _result_dtype(net: AbstractPacked, x: Array) -> np.dtype:
+def result_dtype(net: AbstractPacked, x: Array) -> np.dtype:
     if jnp.iscomplexobj(x):
         raise TypeError("The network takes real numbers, but got complex ones.")
     if jax.typeof(x).weak_type or not jnp.issubdtype(x.dtype, jnp.floating):
@@ -29,7 +29,7 @@ def point_of(
     net: AbstractPacked, x: Array, key: PRNGKeyArray | None = None
 ) -> tuple[Point, np.dtype]:
     """The engine's operands for `x` of shape `[..., inputs]`, and the result's dtype."""
-    dtype = _result_dtype(net, x)
+    dtype = result_dtype(net, x)
     # Half precision is for storage; sums and deep chains need float32.
     working = at_least_float32(dtype)
     net = evolve(net, frozen=jax.lax.stop_gradient(net.frozen))
