@@ -21,6 +21,7 @@ PLANS = {
         step_work=24,
         step_rows=12,
         step_overhead=1,
+        wide_steps=0,
         tile=1,
     ),
     "lockstep": replace(
@@ -144,6 +145,15 @@ def perturbed(net, seed=0):
 
 def normal(seed, *shape):
     return np.random.default_rng(seed).normal(size=shape)
+
+
+def layered_edges(width, depth, fan):
+    rng = np.random.default_rng(0)
+    targets = np.repeat(np.arange(width, width * (depth + 1)), fan)
+    picks = np.concatenate(
+        [rng.choice(width, fan, replace=False) for _ in range(width * depth)]
+    )
+    return np.stack([targets // width * width - width + picks, targets], 1)
 
 
 def window_edges(n_inputs, n_nodes, fan, span, seed=0):

@@ -11,7 +11,7 @@ from jax import export
 import gffn
 from gffn.engine import planning_for
 
-from .graphs import PLANS, Leaky, normal, window_edges
+from .graphs import PLANS, Leaky, layered_edges, normal, window_edges
 from .oracle import Oracle, assert_close
 
 gradient = jax.jit(jax.grad(lambda net, xs: jnp.mean(jax.vmap(net)(xs) ** 2)))
@@ -23,15 +23,6 @@ def lowered(net, batch=64):
 
 def n_operations(net):
     return lowered(net).as_text().count("stablehlo.")
-
-
-def layered_edges(width, depth, fan):
-    rng = np.random.default_rng(0)
-    targets = np.repeat(np.arange(width, width * (depth + 1)), fan)
-    picks = np.concatenate(
-        [rng.choice(width, fan, replace=False) for _ in range(width * depth)]
-    )
-    return np.stack([targets // width * width - width + picks, targets], 1)
 
 
 @pytest.mark.parametrize("plan", ["cpu", "gpu"])
@@ -59,6 +50,7 @@ def test_nesting_leaves_the_program_as_it_is(key):
     ("neuron", "shape"),
     [
         (gffn.Perceptron(1), (1024, 5, 4)),
+        (gffn.Perceptron(1), (2048, 4, 12)),
         (gffn.Perceptron(1, "gelu"), (3, 40, 2)),
         (gffn.Perceptron(1, Leaky(jnp.array(0.1))), (256, 5, 2)),
         (gffn.Perceptron(16), (1, 30, 1)),

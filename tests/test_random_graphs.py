@@ -1,5 +1,6 @@
 """Values, JVPs and VJPs against JAX's autodiff of the node-by-node evaluator."""
 
+from dataclasses import replace
 from functools import partial
 
 import jax
@@ -9,10 +10,17 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import gffn
-from gffn.compiler import Window, plan_of
+from gffn.compiler import PAD, Window, plan_of
 from gffn.engine import planning_for, route
 
-from .graphs import PLANS, normal, perturbed, random_network, window_edges
+from .graphs import (
+    PLANS,
+    layered_edges,
+    normal,
+    perturbed,
+    random_network,
+    window_edges,
+)
 from .oracle import Oracle, assert_close
 
 
@@ -87,11 +95,14 @@ def vector_ontology(key):
     )
 
 
+def stages(net, plan):
+    blueprint = net.structure.blueprint
+    return plan_of(blueprint, route(blueprint).needed, PLANS[plan])
+
+
 def features(net, plan):
     found = set()
-    for stage in plan_of(
-        net.structure.blueprint, route(net.structure.blueprint).needed, PLANS[plan]
-    ):
+    for stage in stages(net, plan):
         for task in stage.forward.tasks:
             name = type(task.operation).__name__
             found.add(f"{stage.forward.mode} {name}")
@@ -121,6 +132,26 @@ def test_each_kind_of_stage(key, build, plan, feature):
     net = perturbed(build(key=key))
     assert feature in features(net, plan)
     check(net, [plan])
+
+
+@pytest.mark.parametrize("plan", ["small steps", "lockstep"])
+def test_edges_from_the_inputs_go_first_where_they_are_the_bulk(key, plan):
+    genes = [(gene, term) for term in range(30, 42) for gene in range(term % 3, 30, 3)]
+    terms = [(term, term + step) for term in range(30, 39) for step in (2, 3)]
+    net = perturbed(gffn.from_edges(genes + terms, key=key))
+    sources = stages(net, plan)[0].forward.tasks[0].steps.sources
+    assert (sources < 30).sum() == len(genes) == (sources != PAD).sum()
+    check(net, [plan])
+
+
+@pytest.mark.parametrize("neuron", [gffn.Perceptron(1, "gelu"), gffn.RBF(1)])
+def test_wide_levels_take_wide_steps(key, monkeypatch, neuron):
+    monkeypatch.setitem(PLANS, "wide", replace(PLANS["small steps"], wide_steps=36))
+    net = perturbed(gffn.from_edges(layered_edges(50, 3, 6), neuron=neuron, key=key))
+    (stage,) = stages(net, "wide")
+    gathers = [task for task in stage.forward.tasks if task.steps.sources is not None]
+    assert sum(task.n_steps for task in gathers) == 3
+    check(net, ["wide"])
 
 
 @pytest.mark.parametrize(

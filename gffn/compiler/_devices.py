@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass, replace
 
+import jax
+
 
 @dataclass(frozen=True)
 class Device:
@@ -19,6 +21,8 @@ class Device:
     """The most rows in a step's temporary arrays, where it writes out what it gathers."""
     step_overhead: int
     """The fixed cost of a step."""
+    wide_steps: int
+    """How many times larger a step may be if the cores share it; 0 if they always do."""
     tile: int | None
     """How many examples go through a loop at once."""
 
@@ -35,7 +39,9 @@ _CPU = Device(
     dense_above=0.2,
     step_work=1280,
     step_rows=128,
-    step_overhead=24,
+    # From JAX 0.12 a loop of small steps is one kernel. Before, each operation is one.
+    step_overhead=4 if jax.__version_info__ >= (0, 12) else 100,
+    wide_steps=36,
     tile=256,
 )
 
@@ -50,6 +56,7 @@ _GPU = Device(
     step_work=2**16,
     step_rows=2**16,
     step_overhead=2**12,
+    wide_steps=0,
     tile=8192,
 )
 
@@ -59,6 +66,12 @@ DEVICES = {
     "tpu": replace(_GPU, dense_above=1 / 1024),
     # For derivatives of higher order, which JAX takes while the device is unknown.
     "portable": replace(
-        _CPU, lockstep=True, step_work=1024, step_rows=1024, step_overhead=64, tile=None
+        _CPU,
+        lockstep=True,
+        step_work=1024,
+        step_rows=1024,
+        step_overhead=64,
+        wide_steps=0,
+        tile=None,
     ),
 }

@@ -7,6 +7,11 @@ from ..graph import Indices, Ragged
 from ._devices import Device
 from ._plan import PAD
 
+# XLA runs small steps on one core, and spreads a wide step over all. Waking them and
+# moving rows between their caches takes as long as five of the largest small steps.
+# With two cores, the work itself then takes this share of the time.
+_WAKING, _SHARE = 5, 0.55
+
 
 def buckets(values: Indices, weights: Indices, least_gain: float) -> Indices:
     """Rounds each value up to one of a few, so that `sum(weights * values)` grows little.
@@ -29,6 +34,32 @@ def buckets(values: Indices, weights: Indices, least_gain: float) -> Indices:
     return rounded[place]
 
 
+def cheapest_width(
+    counts: Indices, work: int, device: Device, least: int = 1
+) -> tuple[int, float]:
+    """How many items a step should take, if the rounds have `counts` items that each
+    cost `work`; and what all steps then cost.
+    """
+    counts, repeats = np.unique(counts, return_counts=True)
+
+    def cheapest(limit: int, overhead: int, share: float) -> tuple[float, int]:
+        most = max(least, min(int(counts[-1]), limit // max(work, 1)))
+        # The widths that divide the largest round evenly, and a spread of others.
+        even = -(-counts[-1] // (-(-counts[-1] // most) + np.arange(8)))
+        widths = np.append(np.geomspace(least, most, 24).round().astype(int), even)
+        widths = np.unique(widths.clip(least))
+        n_steps = -(-counts // widths[:, None]) @ repeats
+        costs = n_steps * (overhead + share * widths * work)
+        return costs.min(), int(widths[costs.argmin()])
+
+    found = [cheapest(device.step_work, device.step_overhead, 1)]
+    if device.wide_steps:
+        limit, overhead = (device.step_work * n for n in (device.wide_steps, _WAKING))
+        found.append(cheapest(limit, overhead, _SHARE))
+    cost, width = min(found)
+    return width, cost
+
+
 def pack(
     rounds: Indices, n_rounds: int, work: int, device: Device, least: int = 1
 ) -> tuple[Int[np.ndarray, "steps width"], Indices]:
@@ -37,11 +68,7 @@ def pack(
     **Returns:** each step's items, padded with -1, and the bounds of the rounds.
     """
     by_round = Ragged.grouped(rounds, np.arange(len(rounds)), n_rounds)
-    counts, repeats = np.unique(by_round.lengths, return_counts=True)
-    most = max(least, min(int(counts[-1]), device.step_work // max(work, 1)))
-    widths = np.unique(np.geomspace(least, most, 24).round().astype(int))
-    n_steps = -(-counts // widths[:, None]) @ repeats
-    width = widths[np.argmin(n_steps * (device.step_overhead + widths * work))]
+    width, _ = cheapest_width(by_round.lengths, work, device, least)
     steps, owners = by_round.split(width)
     return steps.padded(width, -1), np.searchsorted(owners, np.arange(n_rounds + 1))
 

@@ -11,9 +11,9 @@ from ._cells import SMALLEST_CELL, find_cells
 from ._circuit import Circuit
 from ._devices import Device
 from ._kinds import Family, General, Routing
-from ._order import arrange
-from ._plan import Pass, Plan, Pull, Sparse, Stage, Task
-from ._sparse import Edges, routed_edges, sparse_task, weighted_edges
+from ._plan import Plan, Stage, Task
+from ._sparse import Edges, routed_edges, weighted_edges
+from ._stages import edge_stages, stage
 
 # An unrolled level is more code, so it has few products, and beside a loop large ones.
 _MOST_PRODUCTS, _MOST_AT_EACH_END, _LEAST_WORK_BESIDE_LOOP = 6, 3, 1024
@@ -35,23 +35,27 @@ def schedule(circuit: Circuit, atoms: Indices, device: Device) -> Plan:
             return None
         return _dense_stage(circuit, level, own, device)
 
-    def ragged(levels: list[int]) -> Stage:
+    def ragged(levels: list[int]) -> list[Stage]:
         own = by_level.take(np.array(levels)).values
-        return _ragged_stage(circuit, range(levels[0], levels[-1] + 1), own, device)
+        return _ragged_stages(circuit, range(levels[0], levels[-1] + 1), own, device)
 
     def dense_run(levels: list[int], least_work: int) -> list:
         return [*takewhile(bool, (dense(level, least_work) for level in levels))]
 
     if len(levels) <= device.unrolled_levels:
         if device.unrolls_sparse:
-            return [dense(level) or ragged([level]) for level in levels]
+            return [
+                stage
+                for level in levels
+                for stage in dense_run([level], 0) or ragged([level])
+            ]
         if len(stages := dense_run(levels, 0)) == len(levels):
             return stages
     head = dense_run(levels[:_MOST_AT_EACH_END], _LEAST_WORK_BESIDE_LOOP)
     levels = levels[len(head) :]
     tail = dense_run(levels[::-1][:_MOST_AT_EACH_END], _LEAST_WORK_BESIDE_LOOP)
     levels = levels[: len(levels) - len(tail)]
-    return [*head, *([ragged(levels)] if levels else []), *tail[::-1]]
+    return [*head, *(ragged(levels) if levels else []), *tail[::-1]]
 
 
 def _groups(keys: Indices, atoms: Indices) -> list[tuple[int, Indices]]:
@@ -92,7 +96,7 @@ def _dense_stage(
             return None
     if len(tasks) > _MOST_PRODUCTS:
         return None
-    return _stage(rounds, [], tasks, _finishes(rounds, atoms))
+    return stage(rounds, [], tasks, _finishes(rounds, atoms))
 
 
 def _is_dense(circuit: Circuit, atoms: Indices, device: Device) -> bool:
@@ -108,9 +112,9 @@ def _is_dense(circuit: Circuit, atoms: Indices, device: Device) -> bool:
     )
 
 
-def _ragged_stage(
+def _ragged_stages(
     circuit: Circuit, levels: range, atoms: Indices, device: Device
-) -> Stage:
+) -> list[Stage]:
     rounds = Rounds(circuit, levels, device)
     edges: list[Edges] = []
     tasks: list[Task] = []
@@ -138,8 +142,7 @@ def _ragged_stage(
             edges.append(weighted_edges(circuit, single, column))
     if routed:
         edges.append(routed_edges(circuit, routed))
-    edges = [group for group in edges if len(group.target)]
-    return _stage(rounds, edges, tasks, _finishes(rounds, atoms))
+    return edge_stages(rounds, edges, tasks, _finishes(rounds, atoms))
 
 
 def _finishes(rounds: Rounds, atoms: Indices) -> list[Task]:
@@ -155,39 +158,3 @@ def _finishes(rounds: Rounds, atoms: Indices) -> list[Task]:
         )
         for transfer, alike in _groups(circuit.transfer_of[own], own)
     ]
-
-
-def _stage(
-    rounds: Rounds, edges: list[Edges], whole: list[Task], finishes: list[Task]
-) -> Stage:
-    circuit, levels, device = rounds.circuit, rounds.levels, rounds.device
-
-    def round_of_row() -> Indices:
-        """Negative for the inputs and for the rows of earlier stages."""
-        return np.append(circuit.level - levels.start, -1)[circuit.atom_of_row]
-
-    sums = [sparse_task(Sparse, e, round_of_row(), len(levels), device) for e in edges]
-
-    def pulls(sources: np.ndarray, rounds: Indices, n_rounds: int) -> list[Task]:
-        groups = (group.where(sources[group.source]).reversed() for group in edges)
-        return [
-            sparse_task(Pull, group, rounds, n_rounds, device)
-            for group in groups
-            if len(group.target)
-        ]
-
-    def make_backward(to_inputs: bool) -> list[Pass]:
-        inside = round_of_row() >= 0
-        before = ~inside & (to_inputs | (circuit.atom_of_row >= 0))
-        one_round = np.zeros(circuit.n_rows, int)
-        # The weights' cotangents need no order. Wide levels take them while their rows
-        # are in cache; narrow ones leave them to one loop at the end.
-        weighted = [task for task in sums if task.steps.params]
-        now = [task for task in weighted if task.n_steps >= 4 * len(levels)]
-        later = [task for task in weighted if task.n_steps < 4 * len(levels)]
-        phases = [pulls(inside, round_of_row(), len(levels)), finishes, whole + now]
-        rest = pulls(before, one_round, 1)
-        rest += [task._replace(bounds=task.bounds[[0, -1]]) for task in later]
-        return [arrange(phases, device, True), *(arrange([[t]], device) for t in rest)]
-
-    return Stage(levels, arrange([sums + whole, finishes], device), make_backward)

@@ -8,11 +8,13 @@ from ..graph import Indices, Ragged, ranges
 from ._circuit import Circuit
 from ._devices import Device
 from ._kinds import Routing
-from ._packing import lookup, pack
+from ._packing import cheapest_width, lookup, pack
 from ._plan import Pull, Sparse, Step, Task
 
 # A chunk's slots are unrolled in the program. Writing its sum costs about three slots.
-_SLOTS, _CHUNK_OVERHEAD = np.array([1, 2, 3, 4, 6, 8, 12, 16]), 3
+_SLOTS, _CHUNK_WORK = (1, 2, 3, 4, 6, 8, 12, 16), 3
+# XLA turns a scatter of one row into an update that copies the whole array.
+_LEAST_WIDTH = 2
 
 
 class Edges(NamedTuple):
@@ -67,14 +69,17 @@ def sparse_task(
     """Cuts each target's edges into chunks, and deals the chunks into steps."""
     starts = np.flatnonzero(np.diff(edges.target, prepend=-1, append=-1))
     by_target = Ragged(starts, np.arange(len(edges.target)))
-    fan_in, repeats = np.unique(by_target.lengths, return_counts=True)
-    n_chunks = -(-fan_in // _SLOTS[:, None]) @ repeats
-    slots = int(_SLOTS[np.argmin(n_chunks * (_SLOTS + _CHUNK_OVERHEAD))])
+    rounds = round_of_row[edges.target[starts[:-1]]]
+
+    def cost(slots: int) -> float:
+        counts = np.bincount(rounds, -(-by_target.lengths // slots)).astype(int)
+        return cheapest_width(counts, slots + _CHUNK_WORK, device, _LEAST_WIDTH)[1]
+
+    slots = min(_SLOTS, key=cost)
     chunks, owners = by_target.split(slots)
     rows, members = edges.target[starts[owners]], chunks.padded(slots, -1)
-    # XLA turns a scatter of one row into an update that copies the whole array.
     items, bounds = pack(
-        round_of_row[rows], n_rounds, slots + _CHUNK_OVERHEAD, device, 2
+        rounds[owners], n_rounds, slots + _CHUNK_WORK, device, _LEAST_WIDTH
     )
     members = lookup(members, items, -1)
     params = (

@@ -10,13 +10,15 @@ from collections.abc import Callable
 import jax.numpy as jnp
 from jaxtyping import Array
 
-_LANES, _MOST_SLICES = 16, 16
+_MOST_SLICES = 16
 
 
-def sum_of_slices(part: Callable[[int, int], Array], batch: int) -> Array:
+def sum_of_slices(
+    part: Callable[[int, int], Array], batch: int, lanes: int = 16
+) -> Array:
     """The sum over the last axis of an array whose slices are `part(start, width)`."""
-    width = _LANES * -(-(batch // _LANES) // _MOST_SLICES)
-    count = batch // width if batch >= 2 * _LANES else 0
+    width = lanes * -(-(batch // lanes) // _MOST_SLICES)
+    count = batch // width if batch >= 2 * lanes else 0
     totals = []
     if count:
         first, *others = (part(index * width, width) for index in range(count))

@@ -55,13 +55,17 @@ def backprop(op: Sparse, step: Step, frame: Frame) -> None:
     if op.weights is None or op.weights not in frame.d_params:
         return
     total_bar, values = frame.d_values.read(step.rows), frame.values.array()
+    # XLA would fold a constant table into a separate one for each slice.
+    sources = lax.optimization_barrier(step.sources)
 
     def products(start: int, width: int) -> Array:
         # One gather of `values[sources, start : start + width]`, which XLA can fuse.
-        corners = jnp.stack([step.sources, jnp.full_like(step.sources, start)], -1)
+        corners = jnp.stack([sources, jnp.full_like(sources, start)], -1)
         axes = lax.GatherDimensionNumbers((2,), (0,), (0, 1))
         x = lax.gather(values, corners, axes, (1, width), mode="clip")
         return total_bar[:, None, start : start + width] * x
 
-    bars = sum_of_slices(products, values.shape[1])
+    # The products of a small batch are not vectorised, so narrow slices lose nothing.
+    batch = values.shape[1]
+    bars = sum_of_slices(products, batch, 4 if batch < 64 else 8)
     frame.d_params[op.weights].add(step.params[op.weights], bars)
