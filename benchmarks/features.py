@@ -2,14 +2,16 @@
 
 python -m benchmarks.features [--seed 0] [--graphs NAME ...] [--batches N ...]
 
-It runs on JAX's default device, checks each result before timing it, and writes a table
-and a plot to `benchmarks/results/`.
+It runs on JAX's default device, checks each result before timing it, prints a table,
+and writes its cells and a plot to `benchmarks/results/`. Each cell takes turns with the
+installed peers, which `--alone` leaves out; `mlp` has `eqx.nn.MLP` as its only peer.
 """
 
 import argparse
 import csv
-import tempfile
-from collections.abc import Iterator
+from contextlib import ExitStack
+from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
 
@@ -17,194 +19,148 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 
-import gffn
-
-from .gradient import check
-from .reference import assert_close
-from .timing import seconds, side_by_side, steady, table, waiting
+from . import cases, peers
+from .cases import Case
+from .gradient import build
+from .processes import Process, Ready
+from .timing import burst, figure, in_turns, seconds, side_by_side, table, waiting
 from .workloads import WORKLOADS, Workload
 
-KEY, RESULTS = jax.random.key(0), Path(__file__).parent / "results"
-# A cell that would produce or touch more numbers than this is left out.
-MOST_ENTRIES = 2**27
+RESULTS = Path(__file__).parent / "results"
+# The peers hold a number for each edge and example, several times over.
+MOST_PEER_ENTRIES = 2**28
 
 
 class Cell(NamedTuple):
+    graph: str
+    batch: int | None
     feature: str
     call: str
-    first: float | None
-    """Seconds for the first call, compilation included."""
     steady: float
-    memory: float | None = None
+    first: float
+    """Seconds for the first call, compilation included."""
+    memory: float | None
     """MiB of temporary arrays and results, by XLA's own account."""
+    peer: str | None
+    peer_steady: float | None
+    connex_first: float | None
+
+    @property
+    def lead(self) -> float | None:
+        return self.peer_steady and self.peer_steady / self.steady
 
 
-def timed(feature: str, call: str, function, arguments, verify, memory=False) -> Cell:
-    run, results = waiting(function, *arguments), []
-    first = seconds(lambda: results.append(run()))
-    verify(results.pop())
-    peak = None
-    if memory:
-        usage = jax.jit(function).lower(*arguments).compile().memory_analysis()
-        peak = (usage.temp_size_in_bytes + usage.output_size_in_bytes) / 2**20
-    return Cell(feature, call, first, steady(run, 0.1), peak)
+class Rivals:
+    """The peers on one batch, each in the variant whose gradient is fastest there."""
 
-
-def same_as(expected):
-    def verify(actual):
-        for a, b in zip(
-            jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True
-        ):
-            assert_close(a, b)
-
-    return verify
-
-
-def batched(net, xs):
-    return net(xs)
-
-
-def mapped(net, xs):
-    return jax.vmap(net)(xs)
-
-
-def sweeps(workload: Workload, net, xs) -> Iterator[Cell]:
-    def gradient(apply):
-        return jax.grad(lambda net, xs: jnp.mean(apply(net, xs) ** 2))
-
-    def tangent(apply):
-        return lambda net, xs: jax.jvp(lambda net: apply(net, xs), (net,), (bars,))[1]
-
-    def slope_is_squared_norm(y_dot):
-        assert_close(2 * jnp.mean(y * y_dot), jnp.sum(bars.flat_params() ** 2))
-
-    y, bars = jax.jit(lambda net, xs: (net(xs), gradient(batched)(net, xs)))(net, xs)
-    check(workload, net, np.asarray(xs), bars)
-    for feature, make, verify in [
-        ("forward", lambda apply: apply, same_as(y)),
-        ("gradient", gradient, same_as(bars)),
-        ("JVP", tangent, slope_is_squared_norm),
-    ]:
-        for call, function in {
-            "eager": make(batched),
-            "eager vmap": make(mapped),
-            "jax.jit": jax.jit(make(batched)),
-            "jax.jit of vmap": jax.jit(make(mapped)),
-            "filter_jit of vmap": eqx.filter_jit(make(mapped)),
-        }.items():
-            yield timed(feature, call, function, (net, xs), verify, call == "jax.jit")
-    yield timed(
-        "JVP",
-        "gffn.jvp",
-        lambda *a: gffn.jvp(*a)[1],
-        (net, xs, bars),
-        slope_is_squared_norm,
-    )
-    pull = lambda net, xs, y_bar: gffn.vjp(net, xs)[1](y_bar)[0]  # noqa: E731
-    yield timed("gradient", "gffn.vjp", pull, (net, xs, 2 * y / y.size), same_as(bars))
-
-
-def curvature(net, xs) -> Iterator[Cell]:
-    """Each result is checked on one vector, against a JVP or a VJP."""
-    v, n_rows = net.flat_params(), len(xs) * net.out_size
-    jv = gffn.jvp(net, xs, net.with_flat_params(v))[1]
-    jtjv = gffn.vjp(net, xs)[1](jv)[0].flat_params()
-    jjtjv = gffn.jvp(net, xs, net.with_flat_params(jtjv))[1]
-    features = {}
-    if n_rows * len(v) <= MOST_ENTRIES:
-        for method in ("auto", "direct", "backprop", "mixed"):
+    def __init__(
+        self, processes: dict[str, Process], workload: Workload, x: np.ndarray
+    ):
+        self.processes, self.makers, self.ready = processes, {}, {}
+        for library, process in processes.items():
+            process.forget()
+            makers = [partial(v, workload, x) for v in peers.VARIANTS[library]]
             if (
-                method != "direct"
-                or len(xs) * len(net.nodes) * len(v) <= 16 * MOST_ENTRIES
+                library != "equinox"
+                and len(workload.edges) * len(x) > MOST_PEER_ENTRIES
             ):
-                function = lambda net, xs, m=method: gffn.jacobian(net, xs, method=m)  # noqa: E731
-                features[f"Jacobian, {method}"] = (
-                    function,
-                    lambda j: assert_close(j @ v, jv),
-                )
-    if len(v) <= 2000:
-        features["Gauss-Newton"] = (
-            gffn.gauss_newton,
-            lambda h: assert_close(h @ v, jtjv),
+                makers = makers[-1:]  # dense products
+            cell = "gradient", "jax.jit"
+            found = [process.prepare(partial(make, cell)) for make in makers]
+            best = np.argmin(in_turns(*(r.burst for r in found), budget=0.1, turns=3))
+            self.makers[library], self.ready[library, cell] = makers[best], found[best]
+
+    def on(self, cell: tuple[str, str] | None) -> dict[str, Ready]:
+        if cell is None:
+            return {}
+        # kpnn2's packed layer cannot be mapped over examples.
+        able = [
+            name for name in self.makers if (name, cell[0]) != ("kpnn2", "Jacobian")
+        ]
+        for library in able:
+            if (library, cell) not in self.ready:
+                process, make = self.processes[library], self.makers[library]
+                self.ready[library, cell] = process.prepare(partial(make, cell))
+        return {library: self.ready[library, cell] for library in able}
+
+
+def measure(
+    graph: str, batch: int | None, case: Case, rivals: dict[str, Ready]
+) -> Cell:
+    jax.clear_caches()
+    run, results = waiting(case.function, *case.arguments), []
+    first = seconds(lambda: results.append(run()))
+    case.verify(results[0])
+    n_steps, memory = case.n_steps(results.pop()), None
+    if case.has_memory:
+        usage = (
+            jax.jit(case.function).lower(*case.arguments).compile().memory_analysis()
         )
-    if n_rows**2 * len(v) <= 256 * MOST_ENTRIES and n_rows**2 <= MOST_ENTRIES:
-        features["NTK"] = (
-            gffn.ntk,
-            lambda k: assert_close(jnp.tensordot(k, jv, 2), jjtjv),
-        )
-    for feature, (function, verify) in features.items():
-        yield timed(feature, "call", function, (net, xs), verify, True)
+        memory = (usage.temp_size_in_bytes + usage.output_size_in_bytes) / 2**20
+    bursts = [partial(burst, run), *(ready.burst for ready in rivals.values())]
+    ours, *theirs = in_turns(*bursts, budget=0.2)
+    time, peer = min(zip(theirs, rivals, strict=True), default=(None, None))
+    connex_first = rivals["connex"].first if "connex" in rivals else None
+    names = graph, batch, case.feature, case.call
+    return Cell(*names, ours / n_steps, first, memory, peer, time, connex_first)
 
 
-def training(net, xs) -> Iterator[Cell]:
-    ys, adam = jnp.zeros((len(xs), net.out_size)), optax.adam(1e-4)
-
-    def loss(net):
-        return jnp.mean((net(xs) - ys) ** 2)
-
-    def loss_falls(trained):
-        assert loss(trained) < loss(net)
-
-    @jax.jit
-    def bare(net, state, xs, ys):
-        bars = jax.grad(lambda net: jnp.mean((net(xs) - ys) ** 2))(net)
-        updates, state = adam.update(bars, state)
-        return optax.apply_updates(net, updates), state
-
-    cell = timed(
-        "Adam step",
-        "jax.jit",
-        bare,
-        (net, adam.init(net), xs, ys),
-        lambda r: loss_falls(r[0]),
-    )
-    yield cell
-    optimizers = {"Adam step": (adam, int(np.clip(0.2 / cell.steady, 10, 2000)))}
-    if len(net.flat_params()) <= 2000:
-        optimizers["Levenberg-Marquardt step"] = gffn.LevenbergMarquardt(), 5
-    for feature, (optimizer, epochs) in optimizers.items():
-        size = {"batch_size": len(xs)} if optimizer is adam else {}
-
-        def fit(optimizer=optimizer, epochs=epochs, size=size):
-            return gffn.fit(
-                net,
-                xs,
-                ys,
-                optimizer=optimizer,
-                epochs=epochs,
-                key=KEY,
-                progress=False,
-                **size,
-            )
-
-        cell = timed(feature, "fit", fit, (), lambda result: loss_falls(result.net))
-        yield cell._replace(steady=cell.steady / len(fit().history.loss))
+def cells_of(graph: str, options: argparse.Namespace) -> list[Cell]:
+    workload = WORKLOADS[graph](seed=options.seed)
+    net = build(workload)
+    print(f"`{graph}`: {net!r}\n", flush=True)
+    cells = [measure(graph, None, case, {}) for case in cases.structure(workload, net)]
+    libraries = ["equinox"] if graph == "mlp" else peers.installed("connex", "kpnn2")
+    with ExitStack() as stack:
+        processes = {
+            library: stack.enter_context(Process(library))
+            for library in ([] if options.alone else libraries)
+        }
+        for batch in options.batches:
+            x = workload.examples(batch)
+            rivals, xs = Rivals(processes, workload, x), jnp.asarray(x)
+            for case in chain(
+                cases.sweeps(workload, net, xs),
+                cases.curvature(net, xs),
+                cases.training(net, xs),
+            ):
+                cells.append(measure(graph, batch, case, rivals.on(case.peer)))
+    return cells
 
 
-def structure(workload: Workload, net) -> Iterator[Cell]:
-    def build():
-        return gffn.from_edges(
-            workload.edges, workload.inputs, workload.outputs, key=KEY
-        )
+def report(cells: list[Cell], batches: list[int]) -> str:
+    def entry(cell: Cell | None) -> str:
+        if cell is None:
+            return ""
+        lead = f" ({figure(cell.lead)}x)" if cell.lead else ""
+        return figure(cell.steady * 1e3) + lead
 
-    def one_fewer(edited):
-        assert len(edited.flat_params()) == len(net.flat_params()) - 1
+    def largest(row: dict[int, Cell], field: str) -> float | str:
+        return max(filter(None, (getattr(c, field) for c in row.values())), default="")
 
-    yield timed("build", "call", build, (), same_as(net))
-    yield timed("edit", "call", net.remove_edges, (workload.edges[:1],), one_fewer)
-    with tempfile.TemporaryDirectory() as folder:
-        gffn.save(path := Path(folder, "net.gffn"), net)
-        yield timed("load", "call", gffn.load, (path,), same_as(net))
+    rows: dict[tuple[str, str], dict[int, Cell]] = {}
+    for cell in cells:
+        rows.setdefault((cell.feature, cell.call), {})[cell.batch or batches[0]] = cell
+    header = ["Feature", "Call", *(f"{batch:,}" for batch in batches)]
+    lines = [
+        [
+            *name,
+            *(entry(row.get(batch)) for batch in batches),
+            *(largest(row, field) for field in ("first", "connex_first", "memory")),
+        ]
+        for name, row in rows.items()
+    ]
+    return table([*header, "first call (s)", "connex's", "MiB"], lines)
 
 
 def one_example(seed: int) -> str:
-    workload = WORKLOADS["small"](seed=seed)
-    net = gffn.from_edges(workload.edges, workload.inputs, workload.outputs, key=KEY)
+    net = build(WORKLOADS["small"](seed=seed))
     width = round(len(net.flat_params()) / (net.in_size + net.out_size + 1))
-    mlp = eqx.nn.MLP(net.in_size, net.out_size, width, 1, jnp.tanh, key=KEY)
-    call, x = eqx.filter_jit(batched), jnp.ones(net.in_size)
+    mlp = eqx.nn.MLP(
+        net.in_size, net.out_size, width, 1, jnp.tanh, key=jax.random.key(0)
+    )
+    call, x = eqx.filter_jit(cases.batched), jnp.ones(net.in_size)
     ours, theirs = side_by_side(waiting(call, net, x), waiting(call, mlp, x))
     return (
         f"One example through `small`: {ours * 1e6:.0f} us, {ours / theirs:.2f} of an "
@@ -212,19 +168,18 @@ def one_example(seed: int) -> str:
     )
 
 
-def plot(records: list[tuple[str, int, Cell]]) -> None:
+def plot(cells: list[Cell]) -> None:
     from matplotlib.figure import Figure
 
-    graphs = [*dict.fromkeys(graph for graph, _, _ in records)]
-    figure = Figure(figsize=(4.2 * len(graphs), 4.4), layout="constrained")
+    graphs = [*dict.fromkeys(cell.graph for cell in cells)]
+    canvas = Figure(figsize=(4.2 * len(graphs), 4.4), layout="constrained")
     lines: dict[tuple[str, str], list] = {}
-    for graph, batch, cell in records:
-        if batch and cell.call in ("jax.jit", "call"):
-            lines.setdefault((graph, cell.feature), []).append(
-                (batch, cell.steady * 1e6 / batch)
-            )
+    for cell in cells:
+        if cell.batch and cell.call in ("jax.jit", "call"):
+            point = cell.batch, cell.steady * 1e6 / cell.batch
+            lines.setdefault((cell.graph, cell.feature), []).append(point)
     axes = dict(
-        zip(graphs, figure.subplots(1, len(graphs), squeeze=False)[0], strict=True)
+        zip(graphs, canvas.subplots(1, len(graphs), squeeze=False)[0], strict=True)
     )
     features = [*dict.fromkeys(feature for _, feature in lines)]
     for (graph, feature), points in lines.items():
@@ -232,57 +187,21 @@ def plot(records: list[tuple[str, int, Cell]]) -> None:
         axes[graph].loglog(*zip(*points, strict=True), "o-", color=color, label=feature)
         axes[graph].set(title=graph, xlabel="batch", ylabel="microseconds per example")
     axes[graphs[0]].legend(fontsize="x-small")
-    figure.savefig(RESULTS / "features.png", dpi=110)
+    canvas.savefig(RESULTS / "features.png", dpi=110)
 
 
 def main(options: argparse.Namespace) -> None:
     jax.config.update("jax_default_matmul_precision", "highest")
     RESULTS.mkdir(exist_ok=True)
-    records, report = [], [f"JAX {jax.__version__} on {jax.devices()[0].device_kind}"]
+    print(f"JAX {jax.__version__} on {jax.devices()[0].device_kind}\n")
+    cells = []
     for graph in options.graphs:
-        workload = WORKLOADS[graph](seed=options.seed)
-        net = gffn.from_edges(
-            workload.edges, workload.inputs, workload.outputs, key=KEY
-        )
-        cells = [(0, cell) for cell in structure(workload, net)]
-        for batch in options.batches:
-            xs = jnp.asarray(workload.examples(batch))
-            found = [
-                *sweeps(workload, net, xs),
-                *curvature(net, xs),
-                *training(net, xs),
-            ]
-            cells += [(batch, cell) for cell in found]
-            jax.clear_caches()
-        records += [(graph, batch, cell) for batch, cell in cells]
-        rows: dict[tuple[str, str], dict[int, Cell]] = {}
-        for batch, cell in cells:
-            rows.setdefault(cell[:2], {})[batch or options.batches[0]] = cell
-        header = [
-            "Feature",
-            "Call",
-            *(f"{b:,} (ms)" for b in options.batches),
-            "first call (s)",
-            "MiB",
-        ]
-        lines = [
-            [
-                *name,
-                *(row[b].steady * 1e3 if b in row else "" for b in options.batches),
-                max(cell.first or 0.0 for cell in row.values()),
-                max((cell.memory for cell in row.values() if cell.memory), default=""),
-            ]
-            for name, row in rows.items()
-        ]
-        report.append(f"`{graph}`: {net!r}\n\n{table(header, lines)}")
-        print(report[-1], end="\n\n", flush=True)
-    report.append(one_example(options.seed))
-    print(report[-1])
-    (RESULTS / "features.md").write_text("\n\n".join(report) + "\n")
+        cells += (own := cells_of(graph, options))
+        print(report(own, options.batches), end="\n\n", flush=True)
+    print(one_example(options.seed))
     with open(RESULTS / "features.csv", "w", newline="") as file:
-        rows = [(graph, batch, *cell) for graph, batch, cell in records]
-        csv.writer(file).writerows([("graph", "batch", *Cell._fields), *rows])
-    plot(records)
+        csv.writer(file).writerows([Cell._fields, *cells])
+    plot(cells)
 
 
 if __name__ == "__main__":
@@ -295,4 +214,5 @@ if __name__ == "__main__":
         default=["small", "fresh-window", "fresh-layered", "mlp"],
     )
     parser.add_argument("--batches", nargs="+", type=int, default=[1, 32, 256, 8192])
+    parser.add_argument("--alone", action="store_true", help="leave the peers out")
     main(parser.parse_args())

@@ -3,29 +3,32 @@
 python -m benchmarks.gradient [WORKLOAD ...] [--batch 256] [--seed 0]
 
 Each library runs in a process of its own, and one that is not installed is shown as
-missing. `--torch-python` and `--connex-python` name other environments for the peers.
+missing. The processes take turns at being timed.
 """
 
 import argparse
-import json
 import statistics
-import subprocess
 import sys
-import time
-import warnings
+from contextlib import ExitStack
 from functools import partial
 
 import numpy as np
 
 from . import peers, reference
-from .timing import seconds, side_by_side, steady, table
+from .processes import Process, Ready
+from .timing import in_turns, table
 from .workloads import WORKLOADS, Workload
 
-PEERS = {
-    "connex": [partial(peers.connex, affine=a) for a in ("hybrid", "sparse", "matmul")],
-    "kpnn2": [partial(peers.kpnn2, layer=layer) for layer in ("packed", "masked")],
-    "torch.sparse": [peers.torch_sparse],
-}
+LIBRARIES = "gffn", "connex", "kpnn2", "torch", "equinox"
+
+
+def build(workload: Workload):
+    import jax
+
+    import gffn
+
+    key = jax.random.key(0)
+    return gffn.from_edges(workload.edges, workload.inputs, workload.outputs, key=key)
 
 
 def check(workload: Workload, net, x: np.ndarray, gradient) -> None:
@@ -44,63 +47,41 @@ def check(workload: Workload, net, x: np.ndarray, gradient) -> None:
     reference.assert_close(np.asarray(gradient.flat_params())[weights], expected)
 
 
-def measure_gffn(name: str, workload: Workload, x: np.ndarray) -> dict:
-    import equinox as eqx
+def gffn_step(workload: Workload, x: np.ndarray) -> peers.Step:
     import jax
 
-    import gffn
-
-    key, apply = jax.random.key(0), lambda model, x: jax.vmap(model)(x)
-    start = time.perf_counter()
-    net = gffn.from_edges(workload.edges, workload.inputs, workload.outputs, key=key)
-    step = peers.jax_step(net, x, apply)
-    gradient, first = step(), time.perf_counter() - start
-    check(workload, net, x, gradient)
-    if name != "mlp":
-        return {"step": steady(step, 2.0), "start": first}
-    plain = peers.jax_step(
-        eqx.nn.MLP(64, 10, 256, 2, jax.numpy.tanh, key=key), x, apply
-    )
-    ours, theirs = side_by_side(step, plain, budget=3.0)
-    return {"step": ours, "start": first, "equinox": theirs}
+    return peers.jax_step(build(workload), x, lambda net, x: jax.vmap(net)(x))
 
 
-def measure_peer(peer: str, workload: Workload, x: np.ndarray) -> dict:
-    """The best time of the peer's variants, and the quickest start of any of them."""
-    warnings.simplefilter("ignore")
-    steps, starts = [], []
-    for make in PEERS[peer]:
-        made = []
-        starts.append(
-            seconds(
-                lambda make=make, made=made: (made.append(make(workload, x)), made[0]())
-            )
-        )
-        steps.append(steady(made[0], 1.0))
-    return {"step": min(steps), "start": min(starts)}
+def verify(workload: Workload, x: np.ndarray, gradient) -> None:
+    check(workload, build(workload), x, gradient)
 
 
-def work(library: str, name: str, batch: int, seed: int) -> dict:
+def prepare(process: Process, library: str, workload: Workload, x: np.ndarray) -> Ready:
+    """A peer gets the best step of its variants, and the quickest start of any."""
+    if library == "gffn":
+        own = (partial(f, workload, x) for f in (gffn_step, verify))
+        return process.prepare(*own)
+    found = [process.prepare(partial(v, workload, x)) for v in peers.VARIANTS[library]]
+    times = in_turns(*(ready.burst for ready in found), budget=0.5)
+    return Ready(min(ready.first for ready in found), found[np.argmin(times)].burst)
+
+
+def measure(name: str, options: argparse.Namespace) -> tuple[dict, dict]:
+    """By library: the milliseconds of a step, and the seconds to the first one."""
     try:
-        workload = WORKLOADS[name](seed=seed)
-        x = workload.examples(batch)
-        return (
-            measure_gffn(name, workload, x)
-            if library == "gffn"
-            else measure_peer(library, workload, x)
-        )
-    except (ModuleNotFoundError, FileNotFoundError):
-        return {}
-
-
-def in_process(
-    python: str, library: str, name: str, options: argparse.Namespace
-) -> dict:
-    command = [python, "-m", "benchmarks.gradient", name, "--worker", library]
-    command += ["--batch", str(options.batch), "--seed", str(options.seed)]
-    return json.loads(
-        subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout
-    )
+        workload = WORKLOADS[name](seed=options.seed)
+    except FileNotFoundError:
+        return {}, {}
+    x, found = workload.examples(options.batch), {}
+    others = [] if options.alone else peers.installed("connex", "kpnn2", "torch")
+    with ExitStack() as stack:
+        for library in ["gffn", *others, *["equinox"] * (name == "mlp")]:
+            process = stack.enter_context(Process(library))
+            found[library] = prepare(process, library, workload, x)
+        times = in_turns(*(r.burst for r in found.values()), budget=3.0, turns=10)
+    steps = {library: t * 1e3 for library, t in zip(found, times, strict=True)}
+    return steps, {library: ready.first for library, ready in found.items()}
 
 
 def ratio(numerator: float | None, denominator: float | None) -> float | None:
@@ -108,37 +89,18 @@ def ratio(numerator: float | None, denominator: float | None) -> float | None:
 
 
 def main(options: argparse.Namespace) -> None:
-    pythons = {"gffn": sys.executable, "connex": options.connex_python}
     rows, notes = [], []
     for name in options.workloads or WORKLOADS:
-        found = {
-            library: in_process(
-                pythons.get(library, options.torch_python), library, name, options
-            )
-            for library in ["gffn", *([] if options.alone else PEERS)]
-        }
-        ours, connex, kpnn2, sparse = (
-            ratio(found.get(library, {}).get("step"), 1e-3)
-            for library in ("gffn", *PEERS)
-        )
+        steps, starts = measure(name, options)
+        ours, connex, kpnn2, sparse, equinox = map(steps.get, LIBRARIES)
         best = min(filter(None, [connex, kpnn2]), default=None)
-        starts = [found.get(library, {}).get("start") for library in ("gffn", "connex")]
+        versus = ratio(best, ours), sparse, ratio(sparse, ours)
         rows.append(
-            [
-                name,
-                ours,
-                connex,
-                kpnn2,
-                ratio(best, ours),
-                sparse,
-                ratio(sparse, ours),
-                *starts,
-            ]
+            [name, ours, connex, kpnn2, *versus, *map(starts.get, LIBRARIES[:2])]
         )
-        if equinox := found["gffn"].get("equinox"):
-            share = found["gffn"]["step"] / equinox
+        if equinox:
             notes.append(
-                f"`mlp` takes {share:.2f} of `eqx.nn.MLP`'s {equinox * 1e3:.3g} ms."
+                f"`mlp` takes {ours / equinox:.2f} of `eqx.nn.MLP`'s {equinox:.3g} ms."
             )
         print(f"{name} done", file=sys.stderr)
 
@@ -171,15 +133,4 @@ if __name__ == "__main__":
     parser.add_argument("--batch", type=int, default=256)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--alone", action="store_true", help="leave the peers out")
-    parser.add_argument("--torch-python", default=sys.executable)
-    parser.add_argument("--connex-python", default=sys.executable)
-    parser.add_argument("--worker", help=argparse.SUPPRESS)
-    options = parser.parse_args()
-    if options.worker:
-        print(
-            json.dumps(
-                work(options.worker, options.workloads[0], options.batch, options.seed)
-            )
-        )
-    else:
-        main(options)
+    main(parser.parse_args())

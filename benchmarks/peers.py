@@ -1,15 +1,18 @@
-"""The gradient of mean(y^2) in each peer, written as its own users would write it.
+"""The peers, each written as its own users would write it.
 
-Each function takes a workload and a batch, and returns a call that computes one
-gradient and waits for it. Imports are local because no environment needs all peers.
+A step is a call that does the work once and waits for it. By default the work is the
+gradient of mean(y^2). Imports are local, so that a process holds one library only.
 """
 
 from collections.abc import Callable
+from functools import partial
+from importlib.util import find_spec
 from itertools import pairwise
 
 import numpy as np
 
 from . import reference
+from .timing import waiting
 from .workloads import Workload, depths
 
 Step = Callable[[], object]
@@ -37,8 +40,44 @@ def connex_model(workload: Workload, affine: str):
     return connex.NeuralDAG(spec, ops=ops, key=jax.random.key(0))
 
 
-def connex(workload: Workload, x: np.ndarray, affine: str) -> Step:
-    return jax_step(connex_model(workload, affine), x, lambda m, x: m.batched(x))
+def _jax_peer(
+    model, apply: Callable, x: np.ndarray, cell: tuple[str, str] | None
+) -> Step:
+    """`cell` names a feature and a wrapper from `calls`."""
+    import equinox as eqx
+    import jax
+
+    from . import calls
+
+    if cell is None:
+        return jax_step(model, x, apply)
+    jax.config.update("jax_default_matmul_precision", "highest")
+    (feature, wrapper), (params, rest) = (
+        cell,
+        eqx.partition(model, eqx.is_inexact_array),
+    )
+    function = calls.FEATURES[feature](lambda p, xs: apply(eqx.combine(p, rest), xs))
+    arguments = calls.arguments(feature, params, jax.numpy.asarray(x))
+    return waiting(calls.WRAPPERS[wrapper](function), *arguments)
+
+
+def connex(workload: Workload, x: np.ndarray, cell=None, *, affine: str) -> Step:
+    return _jax_peer(connex_model(workload, affine), lambda m, x: m.batched(x), x, cell)
+
+
+def equinox(workload: Workload, x: np.ndarray, cell=None) -> Step:
+    """Only for a stack of full layers whose hidden ones are equally wide."""
+    import equinox as eqx
+    import jax
+
+    first, *hidden, last = np.bincount(
+        depths(workload.edges, workload.n_nodes)
+    ).tolist()
+    model = eqx.nn.MLP(
+        first, last, hidden[0], len(hidden), jax.numpy.tanh, key=jax.random.key(0)
+    )
+    assert sum(layer.weight.size for layer in model.layers) == len(workload.edges)
+    return _jax_peer(model, lambda m, x: jax.vmap(m)(x), x, cell)
 
 
 def _torch():
@@ -46,36 +85,52 @@ def _torch():
 
     cuda = torch.cuda.is_available()
     torch.set_float32_matmul_precision("highest")
-    torch.set_default_device("cuda" if cuda else "cpu")
+    if cuda:  # a default device adds a Python hook to every operation
+        torch.set_default_device("cuda")
     return torch, torch.cuda.synchronize if cuda else lambda: None
 
 
-def kpnn2(workload: Workload, x: np.ndarray, layer: str) -> Step:
+def kpnn2(workload: Workload, x: np.ndarray, cell=None, *, layer: str) -> Step:
+    """PyTorch has one way of calling, so the cell's wrapper is ignored."""
     import kpnn2
     import pandas as pd
 
     torch, wait = _torch()
     names = np.char.zfill(workload.edges.astype(str), 8)
     spec = kpnn2.parse_layered(pd.DataFrame(names, columns=["source", "target"]))
-    hops = torch.nn.ModuleList(
+
+    class Model(torch.nn.ModuleList):
+        def forward(self, batch):
+            saved = {0: batch}
+            for hop, linear in zip(spec.hops, self, strict=True):
+                z = linear(kpnn2.gather_hop_inputs(saved, hop))
+                # In every workload the outputs are exactly the last layer.
+                saved[hop.target_layer] = z if hop is spec.hops[-1] else torch.tanh(z)
+            return saved[len(self)]
+
+    model = Model(
         kpnn2.PackedLinear.from_hop(hop)
         if layer == "packed"
         else kpnn2.MaskedLinear(hop.to_mask())
         for hop in spec.hops
     )
-    batch = torch.tensor(x)
+    batch, adam = torch.tensor(x), torch.optim.Adam(model.parameters(), 1e-4)
+    params = {name: value.detach() for name, value in model.named_parameters()}
 
-    def step():
-        hops.zero_grad()
-        saved = {0: batch}
-        for hop, linear in zip(spec.hops, hops, strict=True):
-            z = linear(kpnn2.gather_hop_inputs(saved, hop))
-            # In every workload the outputs are exactly the last layer.
-            saved[hop.target_layer] = z if hop is spec.hops[-1] else torch.tanh(z)
-        saved[len(hops)].square().mean().backward()
-        wait()
+    def apply(params):
+        return torch.func.functional_call(model, params, (batch,))
 
-    return step
+    def gradient():
+        model.zero_grad()
+        model(batch).square().mean().backward()
+
+    work = {
+        "forward": torch.no_grad()(lambda: model(batch)),
+        "gradient": gradient,
+        "JVP": lambda: torch.func.jvp(apply, (params,), (params,)),
+        "Adam step": lambda: (gradient(), adam.step()),
+    }[cell[0] if cell else "gradient"]
+    return lambda: (work(), wait())
 
 
 def torch_sparse(workload: Workload, x: np.ndarray) -> Step:
@@ -123,3 +178,15 @@ def torch_sparse(workload: Workload, x: np.ndarray) -> Step:
     actual = step()[0].values().cpu()
     reference.assert_close(actual, expected[np.lexsort((source, target))])
     return step
+
+
+VARIANTS = {
+    "connex": [partial(connex, affine=a) for a in ("hybrid", "sparse", "matmul")],
+    "kpnn2": [partial(kpnn2, layer=layer) for layer in ("packed", "masked")],
+    "torch": [torch_sparse],
+    "equinox": [equinox],
+}
+
+
+def installed(*libraries: str) -> list[str]:
+    return [library for library in libraries if find_spec(library)]

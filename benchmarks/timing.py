@@ -3,6 +3,9 @@
 import statistics
 import time
 from collections.abc import Callable, Sequence
+from functools import partial
+
+Burst = Callable[[float], list[float]]
 
 
 def waiting(function: Callable, *arguments: object) -> Callable[[], object]:
@@ -19,22 +22,31 @@ def seconds(call: Callable[[], object]) -> float:
     return time.perf_counter() - start
 
 
-def side_by_side(*calls: Callable[[], object], budget: float = 0.6) -> list[float]:
-    """Median seconds of each warm call.
+def burst(call: Callable[[], object], duration: float) -> list[float]:
+    """The seconds of each call, repeated for about `duration`."""
+    stop, times = time.perf_counter() + duration, [seconds(call)]
+    while time.perf_counter() < stop:
+        times.append(seconds(call))
+    return times
 
-    The calls take turns in short bursts, so that a drift in the machine's speed
-    reaches all of them alike. Each gets about `budget` seconds and at least 5 runs.
+
+def in_turns(*bursts: Burst, budget: float = 0.6, turns: int = 5) -> list[float]:
+    """Median seconds of each contender, which gets about `budget` seconds in all.
+
+    Taking turns lets a drift in the machine's speed reach all of them alike.
     """
+    times: list[list[float]] = [[] for _ in bursts]
+    for _ in range(turns):
+        for run, own in zip(bursts, times, strict=True):
+            own += run(budget / turns)
+    return [statistics.median(own) for own in times]
+
+
+def side_by_side(*calls: Callable[[], object], budget: float = 0.6) -> list[float]:
+    """Median seconds of each warm call."""
     for call in calls:
         call()
-    times: list[list[float]] = [[] for _ in calls]
-    for _ in range(5):
-        for call, own in zip(calls, times, strict=True):
-            stop = time.perf_counter() + budget / 5
-            own.append(seconds(call))
-            while time.perf_counter() < stop:
-                own.append(seconds(call))
-    return [statistics.median(own) for own in times]
+    return in_turns(*(partial(burst, call) for call in calls), budget=budget)
 
 
 def steady(call: Callable[[], object], budget: float = 0.6) -> float:

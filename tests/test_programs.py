@@ -139,7 +139,7 @@ def test_a_bad_value_reaches_only_its_descendants(key, plan, bad):
     net = gffn.from_edges(
         layered_edges(8, 2, 3), neuron=gffn.Perceptron(1, "identity"), key=key
     )
-    xs = normal(0, 3, net.in_size)
+    xs = normal(0, 16, net.in_size)
     xs[1, 0] = bad
     expected = np.asarray(Oracle(net).batch(net.flat_params(), xs))
     is_finite = np.isfinite(expected)
@@ -171,5 +171,5 @@ def test_a_masked_product_keeps_its_branch_in_an_ensemble(key):
         jax.random.split(key)
     )
     assert "masked" in nets.summary("cpu")
-    run = jax.jit(jax.vmap(lambda net: net(jnp.ones(8))))
+    run = jax.jit(jax.vmap(lambda net: net(jnp.ones((16, 8)))))
     assert "stablehlo.case" in run.lower(nets).as_text()

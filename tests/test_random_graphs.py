@@ -134,6 +134,15 @@ def test_each_kind_of_stage(key, build, plan, feature):
     check(net, [plan])
 
 
+def test_a_few_examples_need_no_masked_product(key):
+    net = perturbed(half_connected(key))
+    with planning_for(PLANS["cpu"]):
+        run = jax.jit(lambda xs: net(xs))
+        texts = [run.lower(np.ones((batch, 6))).as_text() for batch in (2, 64)]
+    assert ["dot_general" in text for text in texts] == [False, True]
+    check(net, ["cpu"], batch=2)
+
+
 @pytest.mark.parametrize("plan", ["small steps", "lockstep"])
 def test_edges_from_the_inputs_go_first_where_they_are_the_bulk(key, plan):
     genes = [(gene, term) for term in range(30, 42) for gene in range(term % 3, 30, 3)]
@@ -147,7 +156,8 @@ def test_edges_from_the_inputs_go_first_where_they_are_the_bulk(key, plan):
 @pytest.mark.parametrize("neuron", [gffn.Perceptron(1, "gelu"), gffn.RBF(1)])
 def test_wide_levels_take_wide_steps(key, monkeypatch, neuron):
     monkeypatch.setitem(PLANS, "wide", replace(PLANS["small steps"], wide_steps=36))
-    net = perturbed(gffn.from_edges(layered_edges(50, 3, 6), neuron=neuron, key=key))
+    edges = layered_edges(16, 3, 15)
+    net = perturbed(gffn.from_edges(edges, neuron=neuron, key=key))
     (stage,) = stages(net, "wide")
     gathers = [task for task in stage.forward.tasks if task.steps.sources is not None]
     assert sum(task.n_steps for task in gathers) == 3

@@ -145,6 +145,18 @@ class Circuit:
             for number, (skeleton, _) in enumerate(self.transfers)
         ]
 
+    def linear_family(self, number: int) -> Family | None:
+        """The body, if its edges are linear and so its `combine` is left to `Finish`."""
+        body = self.bodies[number]
+        is_linear = isinstance(body, Family) and body.linear_field is not None
+        return body if is_linear else None
+
+    @cached_property
+    def pairings(self) -> list[tuple[int, int]]:
+        """The numbers of each transfer function and body that occur together."""
+        codes = np.unique(self.transfer_of * len(self.bodies) + self.body_of)
+        return [divmod(code, len(self.bodies)) for code in codes.tolist()]
+
     def rows_of(self, atoms: Indices) -> Indices:
         return ranges(self.row[atoms], self.size[atoms])
 

@@ -26,6 +26,14 @@ class Device:
     tile: int | None
     """How many examples go through a loop at once."""
 
+    def for_batch(self, batch: int) -> "Device":
+        """On a CPU, a few examples repay neither waking the cores nor filling in a
+        masked matrix.
+        """
+        if batch >= 16 or self.lockstep:
+            return self
+        return replace(self, wide_steps=0, dense_above=1)
+
     def tile_for(self, n_rows: int) -> int | None:
         """A small network takes more, which spreads the fixed cost of its steps."""
         return self.tile and self.tile * max(min(1024 // n_rows, 8), 1)
@@ -41,7 +49,7 @@ _CPU = Device(
     step_rows=128,
     # From JAX 0.12 a loop of small steps is one kernel. Before, each operation is one.
     step_overhead=4 if jax.__version_info__ >= (0, 12) else 100,
-    wide_steps=36,
+    wide_steps=32,
     tile=256,
 )
 

@@ -147,9 +147,7 @@ def _ragged_stages(
 
 def _finishes(rounds: Rounds, atoms: Indices) -> list[Task]:
     circuit = rounds.circuit
-    linear = [
-        isinstance(b, Family) and b.linear_field is not None for b in circuit.bodies
-    ]
+    linear = [circuit.linear_family(b) is not None for b in range(len(circuit.bodies))]
     body_of = circuit.body_of[atoms]
     return [
         rounds.finish(transfer, None if number < 0 else number, alike)

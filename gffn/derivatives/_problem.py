@@ -38,10 +38,10 @@ def compiled(function: Callable) -> Callable:
     Its products are exact, and a sharded batch is left to XLA's partitioner.
     """
 
-    @partial(jax.jit, static_argnums=3)
-    def derivative(net: Network, x: Array, arrays: Any, rest: Any) -> Any:
+    @partial(jax.jit, static_argnums=(3, 4))
+    def derivative(net: Network, x: Array, arrays: Any, rest: Any, tree: Any) -> Any:
         def call(net: Network, x: Array, arrays: Any) -> Any:
-            return function(net, x, *eqx.combine(arrays, rest))
+            return function(net, x, *tree.unflatten(eqx.combine(arrays, rest)))
 
         mesh, program = jax.typeof(x).sharding.mesh, cast(Callable, call)
         if mesh.explicit_axes:
@@ -49,9 +49,16 @@ def compiled(function: Callable) -> Callable:
             program = jax.sharding.auto_axes(call, out_sharding=replicated)
         return exact_products(program)(net, x, arrays)
 
-    return lambda net, x, *others: derivative(
-        net, x, *eqx.partition(others, eqx.is_array)
-    )
+    def wrapped(net: Network, x: Array, *others: Any) -> Any:
+        # `eqx.partition` would take longer than a small network's whole Jacobian.
+        leaves, tree = jax.tree.flatten(others)
+        kinds = [
+            (leaf, None) if eqx.is_array(leaf) else (None, leaf) for leaf in leaves
+        ]
+        arrays, rest = (tuple(pair[side] for pair in kinds) for side in (0, 1))
+        return derivative(net, x, arrays, rest, tree)
+
+    return wrapped
 
 
 def output_size(function: Callable | None, net: Network, size: int = 0) -> int | None:

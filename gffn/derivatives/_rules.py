@@ -1,19 +1,21 @@
 """The direct method and back-propagation, called by name."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, PRNGKeyArray
 
-from ..network import Network, as_inputs
+from ..network import Network, as_inputs, is_traced
 from ..neurons import evolve
 
 
 def float_inputs(net: Network, x: Any) -> Array:
     """`x` as an array `[..., inputs]` that can be differentiated."""
-    x = jnp.asarray(as_inputs(net.structure.blueprint, x))
+    x = as_inputs(net.structure.blueprint, x)
+    x = x if isinstance(x, jax.Array) else jnp.asarray(x)
     return x if jnp.issubdtype(x.dtype, jnp.inexact) else x.astype(net.dtype)
 
 
@@ -67,13 +69,20 @@ def vjp(
     **Returns:** `y` and `pullback`. `pullback(y_bar)` gives `net_bar`, a network of
     cotangents summed over the examples, and `x_bar` of shape `[..., inputs]`.
     """
-    y, pullback = _vjp(net, float_inputs(net, x), key)
+    x = float_inputs(net, x)
+    y, pullback = _vjp(net, x, key, is_traced(x, *jax.tree.leaves(net)))
     return y, jax.tree_util.Partial(_pull_back, pullback, y)
 
 
-@jax.jit
-def _vjp(net: Network, x: Array, key: Any) -> Any:
-    return jax.vjp(lambda net, x: net(x, key=key), net, x)
+@partial(jax.jit, static_argnums=3)
+def _vjp(net: Network, x: Array, key: Any, stores: bool) -> Any:
+    def apply(net: Network, x: Array) -> Array:
+        return net(x, key=key)
+
+    # Between two programs, handing over all rows takes longer than computing them again.
+    return jax.vjp(
+        apply if stores else jax.checkpoint(apply, prevent_cse=False), net, x
+    )
 
 
 @jax.jit

@@ -65,6 +65,7 @@ def results_per_example(function: Callable, results: Bundle) -> Bundle:
 def execute(
     call: Call, device: Device, operands: Operands, n_shards: int = 1
 ) -> Bundle:
+    device = device.for_batch(operands.point.x.shape[-2])
     with jax.default_matmul_precision(call.precision):
         if call.maps:
             return _mapped(call, device, operands, n_shards)

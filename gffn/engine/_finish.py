@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from ..compiler import Family, Finish, Step
+from ..compiler import Circuit, Family, Finish, Skeleton, Step
 from ..neurons import Transfer, UnitTransfers, evolve, has_slope
 from ._frame import Frame
 from ._units import Combine
@@ -59,11 +59,26 @@ def keeps_argument(op: Finish, frame: Frame) -> bool:
 
     For tanh and its like the output is enough, which halves the residuals.
     """
-    transfer = op.transfer.build()
-    if frame.scale is not None or not has_slope(transfer):
+    return frame.scale is not None or _reads_argument(op.transfer, op.family)
+
+
+def n_argument_rows(circuit: Circuit, has_dropout: bool) -> int:
+    """The length of `Frame.arguments`, which is the same under every plan."""
+    keeps = has_dropout or any(
+        _reads_argument(
+            circuit.transfers[transfer].skeleton, circuit.linear_family(body)
+        )
+        for transfer, body in circuit.pairings
+    )
+    return (circuit.n_rows + 1) * keeps
+
+
+def _reads_argument(skeleton: Skeleton, family: Family | None) -> bool:
+    transfer = skeleton.build()
+    if not has_slope(transfer):
         return True
     parts = transfer.transfers if isinstance(transfer, UnitTransfers) else (transfer,)
-    return any(_slope_reads_argument(part, op.family) for part in parts)
+    return any(_slope_reads_argument(part, family) for part in parts)
 
 
 @lru_cache(maxsize=256)

@@ -25,7 +25,7 @@ from jaxtyping import Array, Float
 from ..compiler import DEVICES, Device
 from ._call import Bundle, Call, Operands, execute, per_example, results_per_example
 from ._route import Route
-from ._sweeps import Point, n_tiles
+from ._sweeps import Point, n_tiles, residual_rows
 from ._varying import varying_like
 
 planning_for = jax.make_user_context(None)
@@ -122,8 +122,8 @@ def _abstract(*avals: Any, call: Call) -> list[Any]:
     if call.sweep == "backprop":
         bars = [typed(maps, point.columns[c].shape[-1]) for c in route.columns]
         return [*bars, typed(maps + 1, len(route.entries))]
-    residuals = [typed(maps + 1, route.circuit.n_rows + 1)] * 2
-    return [typed(maps + 1, len(route.exits)), *residuals * (call.sweep == "linearise")]
+    residuals = residual_rows(route, point) if call.sweep == "linearise" else ()
+    return [typed(maps + 1, length) for length in (len(route.exits), *residuals)]
 
 
 def _lower(platform: str, context: Any, *arguments: Any, call: Call) -> Any:

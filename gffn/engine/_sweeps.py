@@ -8,6 +8,7 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from ..compiler import Block, Device, Sparse, plan_of
+from ._finish import n_argument_rows
 from ._frame import Frame
 from ._passes import run
 from ._route import Route
@@ -26,12 +27,18 @@ class Point(NamedTuple):
     arguments: Rows | None = None
 
 
-def _frame(route: Route, point: Point) -> Frame:
+def residual_rows(route: Route, point: Point) -> tuple[int, int]:
+    """The lengths of `values` and `arguments`."""
     circuit = route.circuit
-    shape, dtype = (circuit.n_rows + 1, point.x.shape[1]), point.x.dtype
+    return circuit.n_rows + 1, n_argument_rows(circuit, point.scale is not None)
+
+
+def _frame(route: Route, point: Point) -> Frame:
     values, arguments = (
-        Tape(shape, dtype) if known is None else Tape.of(known)
-        for known in (point.values, point.arguments)
+        Tape((length, point.x.shape[1]), point.x.dtype)
+        if known is None
+        else Tape.of(known)
+        for length, known in zip(residual_rows(route, point), point[-2:], strict=True)
     )
     scale = None if point.scale is None else Tape.of(point.scale)
     params = [Tape.of(column) for column in point.columns]

@@ -107,7 +107,7 @@ class Tape:
         return all(self._segments[i] is None for i in met)
 
     def read(self, index: Index, fill: float | None = None) -> Array:
-        """Padded slots give `fill`, or by default the last entry, which must be 0."""
+        """Padded slots give `fill`, or by default the last entry: for rows, zeros."""
         index, shape = self._shifted(index), (*index.shape, *self.shape[1:])
         if not math.prod(shape) or not self.shape[0] or _is_padding(index):
             return jnp.full(shape, fill or 0, self.dtype)

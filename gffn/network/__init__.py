@@ -1,13 +1,14 @@
 """`Network`, its builders and its edits."""
 
 from ._arrays import at_least_float32 as at_least_float32
+from ._arrays import is_traced as is_traced
 from ._builders import from_edges as from_edges
 from ._builders import mlp as mlp
 from ._check import check_neuron as check_neuron
 from ._data import as_inputs as as_inputs
+from ._data import as_numbers as as_numbers
 from ._data import as_targets as as_targets
 from ._data import is_named as is_named
-from ._data import unmasked as unmasked
 from ._declare import Declaration as Declaration
 from ._declare import Draft as Draft
 from ._declare import declare as declare

@@ -36,7 +36,7 @@ def as_inputs(blueprint: Blueprint, x: Any) -> Any:
         x = x.to_frame()  # the column of the only input; any other Series is a row
     if is_named(x):
         return _by_name(blueprint, np.arange(blueprint.graph.n_inputs), x, "input")
-    x = x if isinstance(x, jax.Array) else _numbers(x, "The input")
+    x = x if isinstance(x, jax.Array) else as_numbers(x, "The input")
     if blueprint.graph.n_inputs == 1:
         x = _flattened(x, blueprint.input_shapes[0])
     if x.shape[-1:] != (blueprint.input_size,):
@@ -67,12 +67,13 @@ def _flattened(array: Any, shape: Shape) -> Any:
     return array
 
 
-def unmasked(values: Any) -> Any:
+def _unmasked(values: Any) -> Any:
     """A masked entry is missing, which `np.asarray` would hide."""
     return values.astype(float).filled(np.nan) if np.ma.is_masked(values) else values
 
 
-def _numbers(values: Any, what: str) -> Any:
+def as_numbers(values: Any, what: str) -> Any:
+    """A NumPy array, unless JAX is tracing."""
     if is_traced(values):
         return values
     if hasattr(values, "columns") and not is_named(values):
@@ -81,7 +82,7 @@ def _numbers(values: Any, what: str) -> Any:
             "match them by name, or an array to match them by position."
         )
     try:
-        array = np.asarray(unmasked(values))
+        array = np.asarray(_unmasked(values))
         if array.dtype.kind in "Mm" or array.dtype.names:
             raise TypeError(f"its type is {array.dtype}")
         return array.astype(float) if array.dtype.kind in "OUST" else array
@@ -118,7 +119,7 @@ def _by_name(blueprint: Blueprint, vertices: Indices, data: Any, role: str) -> A
     keys = [*data]
     keys = [keys[place] for place in _match([*names], keys, role)]
     arrays = [
-        _flattened(_numbers(data[key], repr(key)), blueprint.shape_at(vertex))
+        _flattened(as_numbers(data[key], repr(key)), blueprint.shape_at(vertex))
         for key, vertex in zip(keys, vertices.tolist(), strict=True)
     ]
     return _side_by_side(arrays, names, sizes)

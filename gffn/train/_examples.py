@@ -13,7 +13,7 @@ from jax.sharding import Mesh
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Shaped
 
-from ..network import Network, as_inputs, as_targets, is_named, unmasked
+from ..network import Network, as_inputs, as_numbers, as_targets, is_named
 from ._mesh import divisible, on_host
 
 
@@ -39,16 +39,12 @@ def working_dtype(model: Any) -> np.dtype:
 
 
 def numbers(values: Any, name: str) -> Any:
-    """A NumPy array, unless JAX is tracing."""
-    if isinstance(values, Tracer):
-        return values
-    try:
-        array = on_host(unmasked(values))
-        if array.dtype.kind == "c":
-            raise TypeError("some are complex")
-        return array.astype(float) if array.dtype.kind in "OUS" else array
-    except (ValueError, TypeError) as error:
-        raise ValueError(f"{name} must hold real numbers only: {error}") from error
+    """A real array on this host, unless JAX is tracing."""
+    is_stored = isinstance(values, jax.Array) and not isinstance(values, Tracer)
+    array = as_numbers(on_host(values) if is_stored else values, name)
+    if array.dtype.kind == "c":
+        raise ValueError(f"{name} must hold real numbers only, but some are complex.")
+    return array
 
 
 def require(holds: Any, values: Any, rule: str) -> None:

@@ -1,0 +1,64 @@
+"""What is timed in a JAX library, and the ways in which its users call it.
+
+`apply(params, xs)` takes a batch. gffn, connex and Equinox all go through these.
+"""
+
+from collections.abc import Callable
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import optax
+
+ADAM = optax.adam(1e-4)
+WRAPPERS = {"eager": lambda f: f, "jax.jit": jax.jit, "filter_jit": eqx.filter_jit}
+
+
+def forward(apply: Callable) -> Callable:
+    return lambda params, xs: apply(params, xs)
+
+
+def gradient(apply: Callable) -> Callable:
+    return jax.grad(lambda params, xs: jnp.mean(apply(params, xs) ** 2))
+
+
+def jvp(apply: Callable) -> Callable:
+    def function(params, xs, dots):
+        return jax.jvp(lambda params: apply(params, xs), (params,), (dots,))[1]
+
+    return function
+
+
+def jacobian(apply: Callable) -> Callable:
+    """As one matrix for each example, which is what `gffn.jacobian` gives."""
+
+    def function(params, xs):
+        one = jax.jacrev(lambda params, x: apply(params, x[None])[0])
+        blocks = jax.tree.leaves(jax.vmap(one, (None, 0))(params, xs))
+        return jnp.concatenate([b.reshape(*b.shape[:2], -1) for b in blocks], -1)
+
+    return function
+
+
+def adam_step(apply: Callable) -> Callable:
+    def function(params, xs, state):
+        updates, state = ADAM.update(gradient(apply)(params, xs), state)
+        return optax.apply_updates(params, updates), state
+
+    return function
+
+
+FEATURES = {
+    "forward": forward,
+    "gradient": gradient,
+    "JVP": jvp,
+    "Jacobian": jacobian,
+    "Adam step": adam_step,
+}
+
+
+def arguments(feature: str, params: object, xs: jax.Array) -> tuple:
+    """A JVP goes in the direction of the parameters themselves."""
+    if feature == "Adam step":
+        return params, xs, ADAM.init(params)
+    return (params, xs, params) if feature == "JVP" else (params, xs)
