@@ -148,8 +148,9 @@ class Circuit:
     def linear_family(self, number: int) -> Family | None:
         """The body, if its edges are linear and so its `combine` is left to `Finish`."""
         body = self.bodies[number]
-        is_linear = isinstance(body, Family) and body.linear_field is not None
-        return body if is_linear else None
+        if isinstance(body, Family) and body.linear_field is not None:
+            return body
+        return None
 
     @cached_property
     def pairings(self) -> list[tuple[int, int]]:
