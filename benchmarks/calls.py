@@ -58,7 +58,7 @@ FEATURES = {
 
 
 def arguments(feature: str, params: object, xs: jax.Array) -> tuple:
-    """A JVP goes in the direction of the parameters themselves."""
+    """Any direction serves for timing a JVP."""
     if feature == "Adam step":
         return params, xs, ADAM.init(params)
     return (params, xs, params) if feature == "JVP" else (params, xs)

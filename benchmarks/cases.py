@@ -76,11 +76,11 @@ def sweeps(workload: Workload, net, xs) -> Iterator[Case]:
             function = calls.WRAPPERS[wrapper](calls.FEATURES[feature](apply))
             case = Case(feature, call, function, arguments, verify, (feature, wrapper))
             yield case._replace(has_memory=call == "jax.jit")
-        eager = Case(feature, "", pull, arguments, verify, (feature, "eager"))
+        named = Case(feature, "", pull, arguments, verify, (feature, "jax.jit"))
         if feature == "gradient":
-            yield eager._replace(call="gffn.vjp", arguments=(net, xs, 2 * y / y.size))
+            yield named._replace(call="gffn.vjp", arguments=(net, xs, 2 * y / y.size))
         elif feature == "JVP":
-            yield eager._replace(call="gffn.jvp", function=lambda *a: gffn.jvp(*a)[1])
+            yield named._replace(call="gffn.jvp", function=lambda *a: gffn.jvp(*a)[1])
 
 
 def curvature(net, xs) -> Iterator[Case]:

@@ -2,7 +2,7 @@
 
 python -m benchmarks.features [--seed 0] [--graphs NAME ...] [--batches N ...]
 
-It runs on JAX's default device, checks each result before timing it, prints a table,
+It runs on JAX's default device, checks gffn's results before timing them, prints a table,
 and writes its cells and a plot to `benchmarks/results/`. Each cell takes turns with the
 installed peers, which `--alone` leaves out; `mlp` has `eqx.nn.MLP` as its only peer.
 """
@@ -88,7 +88,6 @@ class Rivals:
 def measure(
     graph: str, batch: int | None, case: Case, rivals: dict[str, Ready]
 ) -> Cell:
-    jax.clear_caches()
     run, results = waiting(case.function, *case.arguments), []
     first = seconds(lambda: results.append(run()))
     case.verify(results[0])
@@ -104,6 +103,14 @@ def measure(
     connex_first = rivals["connex"].first if "connex" in rivals else None
     names = graph, batch, case.feature, case.call
     return Cell(*names, ours / n_steps, first, memory, peer, time, connex_first)
+
+
+def forget_programs(net) -> None:
+    """Keeps only the layout, which is part of the build."""
+    jax.clear_caches()
+    compiled = net.structure.blueprint.compiled
+    for key in compiled.keys() - {"circuit"}:
+        del compiled[key]
 
 
 def cells_of(graph: str, options: argparse.Namespace) -> list[Cell]:
@@ -125,6 +132,7 @@ def cells_of(graph: str, options: argparse.Namespace) -> list[Cell]:
                 cases.curvature(net, xs),
                 cases.training(net, xs),
             ):
+                forget_programs(net)
                 cells.append(measure(graph, batch, case, rivals.on(case.peer)))
     return cells
 

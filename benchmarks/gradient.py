@@ -64,7 +64,9 @@ def prepare(process: Process, library: str, workload: Workload, x: np.ndarray) -
         return process.prepare(*own)
     found = [process.prepare(partial(v, workload, x)) for v in peers.VARIANTS[library]]
     times = in_turns(*(ready.burst for ready in found), budget=0.5)
-    return Ready(min(ready.first for ready in found), found[np.argmin(times)].burst)
+    return min(found, key=lambda r: r.start)._replace(
+        burst=found[np.argmin(times)].burst
+    )
 
 
 def measure(name: str, options: argparse.Namespace) -> tuple[dict, dict]:
@@ -81,7 +83,7 @@ def measure(name: str, options: argparse.Namespace) -> tuple[dict, dict]:
             found[library] = prepare(process, library, workload, x)
         times = in_turns(*(r.burst for r in found.values()), budget=3.0, turns=10)
     steps = {library: t * 1e3 for library, t in zip(found, times, strict=True)}
-    return steps, {library: ready.first for library, ready in found.items()}
+    return steps, {library: ready.start for library, ready in found.items()}
 
 
 def ratio(numerator: float | None, denominator: float | None) -> float | None:

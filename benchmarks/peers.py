@@ -114,7 +114,10 @@ def kpnn2(workload: Workload, x: np.ndarray, cell=None, *, layer: str) -> Step:
         else kpnn2.MaskedLinear(hop.to_mask())
         for hop in spec.hops
     )
-    batch, adam = torch.tensor(x), torch.optim.Adam(model.parameters(), 1e-4)
+    batch, adam = (
+        torch.tensor(x),
+        torch.optim.Adam(model.parameters(), 1e-4, fused=True),
+    )
     params = {name: value.detach() for name, value in model.named_parameters()}
 
     def apply(params):

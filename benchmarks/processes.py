@@ -19,9 +19,15 @@ _steps: list[Callable[[], object]] = []
 
 
 class Ready(NamedTuple):
+    making: float
+    """Seconds to make the step, with its model."""
     first: float
-    """Seconds to make the step and to run it once."""
+    """Seconds to run it for the first time."""
     burst: Burst
+
+    @property
+    def start(self) -> float:
+        return self.making + self.first
 
 
 def _load(library: str) -> None:
@@ -31,12 +37,13 @@ def _load(library: str) -> None:
         import_module("jax").random.key(0)  # starts the back end
 
 
-def _prepare(make: Callable, verify: Callable | None) -> tuple[int, float]:
+def _prepare(make: Callable, verify: Callable | None) -> tuple[int, float, float]:
     results = []
-    first = seconds(lambda: (_steps.append(make()), results.append(_steps[-1]())))
+    making = seconds(lambda: _steps.append(make()))
+    first = seconds(lambda: results.append(_steps[-1]()))
     if verify:
         verify(*results)
-    return len(_steps) - 1, first
+    return len(_steps) - 1, making, first
 
 
 def _burst(number: int, duration: float) -> list[float]:
@@ -60,8 +67,8 @@ class Process(ProcessPoolExecutor):
 
     def prepare(self, make: Callable, verify: Callable | None = None) -> Ready:
         """`make()` gives a step, whose first result goes to `verify`."""
-        number, first = self._run(_prepare, make, verify)
-        return Ready(first, partial(self._run, _burst, number))
+        number, making, first = self._run(_prepare, make, verify)
+        return Ready(making, first, partial(self._run, _burst, number))
 
     def forget(self) -> None:
         self._run(_forget)

@@ -111,6 +111,17 @@ class OtherTable:
 FRAME = pd.DataFrame(XS, columns=COLUMNS)
 
 
+def test_fit_matches_no_other_table_by_position(key):
+    class Table(OtherTable):
+        def __array__(self, dtype=None, copy=None):
+            return XS
+
+    net = gffn.mlp([XS.shape[1]] * 2, key=key)
+    for xs, ys in [(Table(), XS), (XS, Table())]:
+        with pytest.raises(TypeError, match="not one of pandas"):
+            gffn.fit(net, xs, ys)
+
+
 @pytest.mark.parametrize(
     ("data", "message"),
     [

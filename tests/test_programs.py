@@ -150,6 +150,19 @@ def test_a_bad_value_reaches_only_its_descendants(key, plan, bad):
     assert_close(actual[is_finite], expected[is_finite])
 
 
+@pytest.mark.parametrize("plan", ["cpu", "gpu", "lockstep"])
+def test_padding_turns_no_infinite_weight_into_nan(key, plan):
+    edges = [edge for i, edge in enumerate(window_edges(9, 12, 5, 12)) if i % 3]
+    net = gffn.from_edges(edges, output_neuron=gffn.Perceptron(1), key=key)
+    w, xs = net.flat_params(), normal(0, 2, net.in_size)
+    each_infinite = jnp.where(np.eye(len(w)), np.inf, w)
+    expected = jax.jit(jax.vmap(Oracle(net).batch, (0, None)))(each_infinite, xs)
+    assert np.isfinite(expected).all()
+    with planning_for(PLANS[plan]):
+        actual = jax.vmap(lambda w: net.with_flat_params(w)(xs))(each_infinite)
+    assert_close(actual, expected)
+
+
 def test_a_dead_end_that_is_nan_spoils_no_derivative(key):
     nodes = {
         "y": (gffn.Perceptron(1), ["x"]),

@@ -134,13 +134,13 @@ def test_each_kind_of_stage(key, build, plan, feature):
     check(net, [plan])
 
 
-def test_a_few_examples_need_no_masked_product(key):
+def test_one_example_needs_no_masked_product(key):
     net = perturbed(half_connected(key))
     with planning_for(PLANS["cpu"]):
         run = jax.jit(lambda xs: net(xs))
-        texts = [run.lower(np.ones((batch, 6))).as_text() for batch in (2, 64)]
-    assert ["dot_general" in text for text in texts] == [False, True]
-    check(net, ["cpu"], batch=2)
+        texts = [run.lower(np.ones((batch, 6))).as_text() for batch in (1, 8, 64)]
+    assert ["dot_general" in text for text in texts] == [False, True, True]
+    check(net, ["cpu"], batch=1)
 
 
 @pytest.mark.parametrize("plan", ["small steps", "lockstep"])

@@ -31,7 +31,7 @@ class Rounds:
     def blocks(self, number: int, cells: Cells) -> Iterator[Task]:
         """One task for each bucket of sizes and fan-ins."""
         fan_in = np.maximum(self.circuit.fan_in[cells.leaders], 1)
-        least_gain = self.device.step_rows / 2
+        least_gain = self.device.step_rows / 2  # a further bucket must save half a step
         sizes = buckets(cells.size, fan_in, least_gain)
         for size in np.unique(sizes):
             alike = np.flatnonzero(sizes == size)

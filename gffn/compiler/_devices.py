@@ -4,6 +4,10 @@ from dataclasses import dataclass, replace
 
 import jax
 
+# Values and cotangents of this many entries stay under 32 MiB, above which glibc pages
+# a program's temporary arrays in afresh on every call.
+_MOST_ENTRIES_WHOLE = 3 * 2**20
+
 
 @dataclass(frozen=True)
 class Device:
@@ -27,16 +31,22 @@ class Device:
     """How many examples go through a loop at once."""
 
     def for_batch(self, batch: int) -> "Device":
-        """On a CPU, a few examples repay neither waking the cores nor filling in a
-        masked matrix.
+        """On a CPU, a few examples do not repay waking the cores, and repay filling in
+        a masked matrix only if it is denser. Batches share a plan up to a factor of two.
         """
         if batch >= 16 or self.lockstep:
             return self
-        return replace(self, wide_steps=0, dense_above=1)
+        least = 2 ** (-max(batch.bit_length() - 1, 0) / 2)
+        return replace(self, wide_steps=0, dense_above=max(self.dense_above, least))
 
-    def tile_for(self, n_rows: int) -> int | None:
-        """A small network takes more, which spreads the fixed cost of its steps."""
-        return self.tile and self.tile * max(min(1024 // n_rows, 8), 1)
+    def n_tiles(self, n_rows: int, batch: int) -> int:
+        if self.tile is None:
+            return 1
+        # A small network takes more, which spreads the fixed cost of its steps.
+        tile = self.tile * max(min(1024 // n_rows, 8), 1)
+        # Tiles repeat the forward sweep, which two do not repay unless memory is short.
+        is_whole = batch <= 2 * tile and n_rows * batch <= _MOST_ENTRIES_WHOLE
+        return 1 if is_whole else -(-batch // tile)
 
 
 # Steps whose gathered rows stay in the first two cache levels; measured on x86.

@@ -120,7 +120,10 @@ class Pass(NamedTuple):
 
 @dataclass(eq=False)
 class Stage:
-    """Consecutive levels that run as one pass. Its reverse is built when first used."""
+    """Consecutive levels that run as one pass. Its reverse is built when first used.
+
+    A stage may also just sum edges ahead of the next one, whose levels it then names.
+    """
 
     levels: range
     forward: Pass

@@ -82,9 +82,8 @@ def sparse_task(
         rounds[owners], n_rounds, slots + _CHUNK_WORK, device, _LEAST_WIDTH
     )
     members = lookup(members, items, -1)
-    # A padded slot reads the row of zeros. Any weight of its own chunk will do for it,
-    # and spares the engine a mask.
-    weights = lookup(edges.weight, np.where(members < 0, members[..., :1], members))
-    params = {} if edges.column is None else {edges.column: weights}
+    params = (
+        {} if edges.column is None else {edges.column: lookup(edges.weight, members)}
+    )
     steps = Step(lookup(rows, items), lookup(edges.source, members), params)
     return Task(operation(edges.column), steps, bounds)

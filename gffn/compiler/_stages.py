@@ -31,6 +31,7 @@ def _early_stage(rounds: Rounds, edges: Edges) -> Stage:
     (forward,) = _at_once(rounds, Sparse, [edges])
 
     def make_backward(to_inputs: bool) -> list[Pass]:
+        # Back-propagation through a `Sparse` task gives the weights' cotangents.
         return [*_pulls_to_earlier(rounds, [edges], to_inputs), forward]
 
     return Stage(rounds.levels, forward, make_backward)

@@ -75,7 +75,7 @@ class Planner:
 
     @cached_property
     def _atom_time(self) -> np.ndarray:
-        """What each atom costs in the plan that the device will run."""
+        """What each atom costs in the device's plan for a full batch."""
         circuit = self.circuit
         per_edge = np.full(circuit.n_rows + 1, _OTHER_EDGE)
         for stage in plan_of(self.blueprint, self.needed, self.device):

@@ -66,6 +66,8 @@ def vjp(
 ) -> tuple[Array, Callable[[Any], tuple[Network, Array]]]:
     """The output, and a function that back-propagates from it (Theorems 2 to 5).
 
+    Outside `jit`, each call of `pullback` repeats the forward sweep.
+
     **Returns:** `y` and `pullback`. `pullback(y_bar)` gives `net_bar`, a network of
     cotangents summed over the examples, and `x_bar` of shape `[..., inputs]`.
     """

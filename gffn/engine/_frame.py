@@ -29,6 +29,10 @@ class Frame:
     d_values: Tape = field(init=False)
     d_entries: Tape | None = None
     """Derivatives that enter or leave at the nodes' own outputs (Definition 8)."""
+    weights: list[Tape] = field(default_factory=list)
+    """`params` with a zero at the end, for sparse sums. XLA drops the unused ones."""
+    weight_dots: dict[int, Tape] = field(default_factory=dict)
+    """Likewise their tangents."""
     local: bool = False
     """See `Route.local`."""
 

@@ -25,7 +25,9 @@ def _weighted_sum(
 
 def _multiply(op: Sparse | Pull, step: Step, frame: Frame, rows: Tape) -> Array:
     column = op.weights
-    weights = None if column is None else frame.params[column].read(step.params[column])
+    weights = (
+        None if column is None else frame.weights[column].read(step.params[column])
+    )
     return _weighted_sum(weights, rows, step.sources)
 
 
@@ -36,8 +38,8 @@ def forward(op: Sparse, step: Step, frame: Frame) -> None:
 def direct(op: Sparse, step: Step, frame: Frame) -> None:
     # Equations (7) to (9): the weights on the tangents, and theirs on the values.
     terms = [] if frame.local else [_multiply(op, step, frame, frame.d_values)]
-    if op.weights is not None and op.weights in frame.d_params:
-        dots = frame.d_params[op.weights].read(step.params[op.weights])
+    if op.weights is not None and op.weights in frame.weight_dots:
+        dots = frame.weight_dots[op.weights].read(step.params[op.weights])
         terms.append(_weighted_sum(dots, frame.values, step.sources))
     if terms:
         frame.d_values.add(step.rows, sum(terms[1:], terms[0]))

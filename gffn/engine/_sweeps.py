@@ -38,11 +38,14 @@ def _frame(route: Route, point: Point) -> Frame:
         Tape((length, point.x.shape[1]), point.x.dtype)
         if known is None
         else Tape.of(known)
-        for length, known in zip(residual_rows(route, point), point[-2:], strict=True)
+        for length, known in zip(
+            residual_rows(route, point), (point.values, point.arguments), strict=True
+        )
     )
     scale = None if point.scale is None else Tape.of(point.scale)
     params = [Tape.of(column) for column in point.columns]
-    return Frame(point.x, params, values, arguments, scale)
+    weights = [Tape.with_zero(column) for column in point.columns]
+    return Frame(point.x, params, values, arguments, scale, weights=weights)
 
 
 def has_loops(route: Route, device: Device) -> bool:
@@ -52,8 +55,7 @@ def has_loops(route: Route, device: Device) -> bool:
 
 def n_tiles(route: Route, device: Device, batch: int) -> int:
     """Matrix products tile themselves. Anything else needs it for a large batch."""
-    tile = device.tile_for(route.circuit.n_rows)
-    if tile is None or batch < 2 * tile:
+    if (count := device.n_tiles(route.circuit.n_rows, batch)) == 1:
         return 1
     plan = plan_of(route.blueprint, route.needed, device)
     operations = [task.operation for stage in plan for task in stage.forward.tasks]
@@ -62,7 +64,7 @@ def n_tiles(route: Route, device: Device, batch: int) -> int:
         or (isinstance(op, Block) and not op.family.is_linear_in_parameters)
         for op in operations
     )
-    return -(-batch // tile) if is_tiled else 1
+    return count if is_tiled else 1
 
 
 def forward(route: Route, device: Device, point: Point) -> tuple[Rows, Point]:
@@ -102,6 +104,7 @@ def direct(
     """Theorem 1."""
     frame, is_input = _derivative_frame(route, device, point)
     frame.d_params = dict(zip(route.columns, map(Tape.of, dots), strict=True))
+    frame.weight_dots = dict(zip(route.columns, map(Tape.with_zero, dots), strict=True))
     given = Tape.of(entry_dots)
     frame.d_values.add(route.entries[is_input], given.read(np.flatnonzero(is_input)))
     if frame.d_entries:

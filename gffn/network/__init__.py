@@ -8,6 +8,7 @@ from ._check import check_neuron as check_neuron
 from ._data import as_inputs as as_inputs
 from ._data import as_numbers as as_numbers
 from ._data import as_targets as as_targets
+from ._data import check_not_a_table as check_not_a_table
 from ._data import is_named as is_named
 from ._declare import Declaration as Declaration
 from ._declare import Draft as Draft

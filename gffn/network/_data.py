@@ -36,7 +36,9 @@ def as_inputs(blueprint: Blueprint, x: Any) -> Any:
         x = x.to_frame()  # the column of the only input; any other Series is a row
     if is_named(x):
         return _by_name(blueprint, np.arange(blueprint.graph.n_inputs), x, "input")
-    x = x if isinstance(x, jax.Array) else as_numbers(x, "The input")
+    if not isinstance(x, jax.Array):
+        check_not_a_table(x, "The input")
+        x = as_numbers(x, "The input")
     if blueprint.graph.n_inputs == 1:
         x = _flattened(x, blueprint.input_shapes[0])
     if x.shape[-1:] != (blueprint.input_size,):
@@ -55,6 +57,14 @@ def as_targets(blueprint: Blueprint, y: Any) -> Any:
     if _is_series(y) and blueprint.size == 1:
         y = y.to_frame(blueprint.graph.outputs[0])
     return _by_name(blueprint, blueprint.graph.output_indices, y, "output")
+
+
+def check_not_a_table(values: Any, what: str) -> None:
+    if hasattr(values, "columns") and not is_named(values):
+        raise TypeError(
+            f"{what} is a table, but not one of pandas. Pass a dict of its columns to "
+            "match them by name, or an array to match them by position."
+        )
 
 
 def _is_series(data: Any) -> bool:
@@ -76,11 +86,6 @@ def as_numbers(values: Any, what: str) -> Any:
     """A NumPy array, unless JAX is tracing."""
     if is_traced(values):
         return values
-    if hasattr(values, "columns") and not is_named(values):
-        raise TypeError(
-            f"{what} is a table, but not one of pandas. Pass a dict of its columns to "
-            "match them by name, or an array to match them by position."
-        )
     try:
         array = np.asarray(_unmasked(values))
         if array.dtype.kind in "Mm" or array.dtype.names:

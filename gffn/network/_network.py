@@ -135,7 +135,10 @@ class Network(AbstractPacked):
         return self.structure.blueprint.shape_at(self.graph.index(name))
 
     def summary(self, platform: str | None = None) -> str:
-        """The network's size and its plan for `"cpu"`, `"gpu"`, `"tpu"` or this machine."""
+        """The network's size and its plan for `"cpu"`, `"gpu"`, `"tpu"` or this machine.
+
+        The CPU's plan is that for 16 or more examples.
+        """
         return summary(self.structure, platform)
 
     def __repr__(self) -> str:

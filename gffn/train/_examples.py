@@ -13,7 +13,14 @@ from jax.sharding import Mesh
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Shaped
 
-from ..network import Network, as_inputs, as_numbers, as_targets, is_named
+from ..network import (
+    Network,
+    as_inputs,
+    as_numbers,
+    as_targets,
+    check_not_a_table,
+    is_named,
+)
 from ._mesh import divisible, on_host
 
 
@@ -81,6 +88,7 @@ def inputs(model: Any, xs: Any) -> Any:
         if xs.dtype.kind in "iu":  # perhaps the indices of an embedding
             return xs
         return finite(xs, name, working_dtype(model))
+    check_not_a_table(xs, name)
     if not _is_table(xs):
         xs = numbers(xs, name)
         xs = xs[:, None] if xs.ndim == 1 == model.in_size else xs
@@ -106,6 +114,8 @@ def check_rows_align(xs: Any, ys: Any) -> None:
 def targets(model: Any, ys: Any, count: int) -> Any:
     """The targets in the shape that the user gave them. Integers stay integers."""
     name = "`ys`"
+    if isinstance(model, Network) and model.out_size > 1:
+        check_not_a_table(ys, name)
     if isinstance(model, Network) and _is_table(ys):
         ys = as_targets(model.structure.blueprint, ys)
     ys = numbers(ys, name)
