@@ -16,6 +16,7 @@ import numpy as np
 import gffn
 
 from . import peers, reference, workloads
+from .gradient import build
 from .timing import side_by_side, table, waiting
 
 KEY = jax.random.key(0)
@@ -96,9 +97,7 @@ def irregular():
         ("small", workloads.WORKLOADS["small"](), 256),
         ("window of 300", workloads.window(16, 300, 6, 150, 4), 64),
     ]:
-        net = gffn.from_edges(
-            workload.edges, workload.inputs, workload.outputs, key=KEY
-        )
+        net = build(workload)
         xs = jnp.asarray(workload.examples(batch))
         first = jax.jit(
             jax.jacrev(lambda w, net=net, x=xs[0]: net.with_flat_params(w)(x))
@@ -158,9 +157,7 @@ def auto():
 
     def window(*shape):
         own = workloads.window(*shape)
-        return f"window {shape}", gffn.from_edges(
-            own.edges, own.inputs, own.outputs, key=KEY
-        )
+        return f"window {shape}", build(own)
 
     for (name, net), wrt in [
         (layered(16, 32, 32, 1), "params"),

@@ -61,10 +61,7 @@ class Rivals:
         for library, process in processes.items():
             process.forget()
             makers = [partial(v, workload, x) for v in peers.VARIANTS[library]]
-            if (
-                library != "equinox"
-                and len(workload.edges) * len(x) > MOST_PEER_ENTRIES
-            ):
+            if len(workload.edges) * len(x) > MOST_PEER_ENTRIES:
                 makers = makers[-1:]  # dense products
             cell = "gradient", "jax.jit"
             found = [process.prepare(partial(make, cell)) for make in makers]

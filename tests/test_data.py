@@ -134,10 +134,11 @@ def test_fit_matches_no_other_table_by_position(key):
         ({"a": XS[:, 0], 7: XS[:, 0]}, "no column for 1 .*: 'v'"),
         ({"a": XS[:, 0], 7: XS[:, 0], "v": XS}, r"'v' has shape \(3, 4\)"),
         ({"a": XS[:, 0], 7: XS[:2, 0], "v": XS[:, :2]}, r"7 has shape \(2,\)"),
-        ({"a": "high", 7: 0, "v": [0, 0]}, "'a' must hold numbers"),
+        ({"a": "high", 7: 0, "v": [0, 0]}, "'a' must hold real numbers"),
         ([[1, 2, 3, 4], [1]], "numbers only"),
         (XS * 1j, "complex"),
         (OtherTable(), "not one of pandas"),
+        (dict.fromkeys(["a", "v", 7], OtherTable()), "not one of pandas"),
     ],
 )
 def test_bad_data(net, data, message):

@@ -272,7 +272,7 @@ CLASSES = {"outputs": 3, "ys": LABELS, "loss": "cross_entropy"}
         ({"ys": YS[1:]}, r"22 rows of inputs and `ys` has shape \(21,\)"),
         ({"xs": XS[:0], "ys": YS[:0]}, "one or more examples"),
         ({"xs": XS[0]}, r"shape \[examples, 2\]"),
-        ({"ys": ["a"] * 22}, "numbers only"),
+        ({"ys": ["a"] * 22}, "real numbers only"),
         ({"ys": np.ones(22, complex)}, "real numbers only"),
         ({"ys": np.arange(22).astype("datetime64[D]")}, "numbers only"),
         ({"outputs": 22}, r"must have shape \(22, 22\)"),

@@ -10,7 +10,7 @@ from ._cells import Cells
 from ._circuit import Circuit, Units, is_uniform
 from ._devices import Device
 from ._kinds import Family, General
-from ._packing import buckets, lookup, pack
+from ._packing import LEAST_ROWS, buckets, lookup, pack
 from ._plan import PAD, Block, Finish, Mapped, Step, Task
 from ._skeleton import Skeleton
 
@@ -23,8 +23,7 @@ class Rounds:
 
     def _pack(self, atoms: Indices, work: int, rows: int) -> tuple[np.ndarray, Indices]:
         rounds = self.circuit.level[atoms] - self.levels.start
-        # XLA turns a scatter of one row into an update that copies the whole array.
-        least = 2 if rows == 1 and len(self.levels) > 1 else 1
+        least = LEAST_ROWS if rows == 1 and len(self.levels) > 1 else 1
         device = replace(self.device, step_work=self.device.step_rows)
         return pack(rounds, len(self.levels), work, device, least)
 

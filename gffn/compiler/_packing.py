@@ -11,6 +11,8 @@ from ._plan import PAD
 # moving rows between their caches takes as long as five of the largest small steps.
 # With two cores, the work itself then takes this share of the time.
 _WAKING, _SHARE = 5, 0.55
+# XLA turns a scatter of one row into an update that copies the whole array.
+LEAST_ROWS = 2
 
 
 def buckets(values: Indices, weights: Indices, least_gain: float) -> Indices:

@@ -44,11 +44,8 @@ def schedule(circuit: Circuit, atoms: Indices, device: Device) -> Plan:
 
     if len(levels) <= device.unrolled_levels:
         if device.unrolls_sparse:
-            return [
-                stage
-                for level in levels
-                for stage in dense_run([level], 0) or ragged([level])
-            ]
+            # A single level has no stage ahead of it.
+            return [dense(level) or ragged([level])[0] for level in levels]
         if len(stages := dense_run(levels, 0)) == len(levels):
             return stages
     head = dense_run(levels[:_MOST_AT_EACH_END], _LEAST_WORK_BESIDE_LOOP)

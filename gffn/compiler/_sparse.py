@@ -8,13 +8,11 @@ from ..graph import Indices, Ragged, ranges
 from ._circuit import Circuit
 from ._devices import Device
 from ._kinds import Routing
-from ._packing import cheapest_width, lookup, pack
+from ._packing import LEAST_ROWS, cheapest_width, lookup, pack
 from ._plan import Pull, Sparse, Step, Task
 
 # A chunk's slots are unrolled in the program. Writing its sum costs about three slots.
 _SLOTS, _CHUNK_WORK = (1, 2, 3, 4, 6, 8, 12, 16), 3
-# XLA turns a scatter of one row into an update that copies the whole array.
-_LEAST_WIDTH = 2
 
 
 class Edges(NamedTuple):
@@ -73,13 +71,13 @@ def sparse_task(
 
     def cost(slots: int) -> float:
         counts = np.bincount(rounds, -(-by_target.lengths // slots)).astype(int)
-        return cheapest_width(counts, slots + _CHUNK_WORK, device, _LEAST_WIDTH)[1]
+        return cheapest_width(counts, slots + _CHUNK_WORK, device, LEAST_ROWS)[1]
 
     slots = min(_SLOTS, key=cost)
     chunks, owners = by_target.split(slots)
     rows, members = edges.target[starts[owners]], chunks.padded(slots, -1)
     items, bounds = pack(
-        rounds[owners], n_rounds, slots + _CHUNK_WORK, device, _LEAST_WIDTH
+        rounds[owners], n_rounds, slots + _CHUNK_WORK, device, LEAST_ROWS
     )
     members = lookup(members, items, -1)
     params = (

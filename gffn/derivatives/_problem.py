@@ -50,7 +50,7 @@ def compiled(function: Callable) -> Callable:
         return exact_products(program)(net, x, arrays)
 
     def wrapped(net: Network, x: Array, *others: Any) -> Any:
-        # `eqx.partition` would take longer than a small network's whole Jacobian.
+        # `eqx.partition` would add about a fifth to a small network's Jacobian.
         leaves, tree = jax.tree.flatten(others)
         kinds = [
             (leaf, None) if eqx.is_array(leaf) else (None, leaf) for leaf in leaves

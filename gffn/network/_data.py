@@ -36,9 +36,7 @@ def as_inputs(blueprint: Blueprint, x: Any) -> Any:
         x = x.to_frame()  # the column of the only input; any other Series is a row
     if is_named(x):
         return _by_name(blueprint, np.arange(blueprint.graph.n_inputs), x, "input")
-    if not isinstance(x, jax.Array):
-        check_not_a_table(x, "The input")
-        x = as_numbers(x, "The input")
+    x = x if isinstance(x, jax.Array) else _unlabelled(x, "The input")
     if blueprint.graph.n_inputs == 1:
         x = _flattened(x, blueprint.input_shapes[0])
     if x.shape[-1:] != (blueprint.input_size,):
@@ -94,7 +92,12 @@ def as_numbers(values: Any, what: str) -> Any:
     except jax.errors.TracerArrayConversionError:
         return jnp.asarray(values)
     except (ValueError, TypeError) as error:
-        raise ValueError(f"{what} must hold numbers only: {error}") from error
+        raise ValueError(f"{what} must hold real numbers only: {error}") from error
+
+
+def _unlabelled(values: Any, what: str) -> Any:
+    check_not_a_table(values, what)
+    return as_numbers(values, what)
 
 
 def _match(wanted: list[Name], present: list[Any], role: str) -> list[int]:
@@ -124,7 +127,7 @@ def _by_name(blueprint: Blueprint, vertices: Indices, data: Any, role: str) -> A
     keys = [*data]
     keys = [keys[place] for place in _match([*names], keys, role)]
     arrays = [
-        _flattened(as_numbers(data[key], repr(key)), blueprint.shape_at(vertex))
+        _flattened(_unlabelled(data[key], repr(key)), blueprint.shape_at(vertex))
         for key, vertex in zip(keys, vertices.tolist(), strict=True)
     ]
     return _side_by_side(arrays, names, sizes)
