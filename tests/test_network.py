@@ -2,11 +2,13 @@
 
 import copy
 import dataclasses
+import gc
 import os
 import pickle
 import subprocess
 import sys
 import tracemalloc
+import weakref
 
 import equinox as eqx
 import jax
@@ -201,6 +203,28 @@ def test_names_that_look_alike_stay_apart():
 def test_edges_between_vectors_and_into_other_kinds():
     nodes = {"h": (linear([[3, 0], [0, -4]]), ["x"]), "y": (gffn.Softmax(), ["h"])}
     np.testing.assert_equal(Network({"x": 2}, nodes).edges().weight.values, [5, np.nan])
+
+
+@pytest.mark.parametrize(
+    "derive",
+    [
+        lambda net: net.with_flat_params(net.flat_params() + 1),
+        lambda net: net.freeze("h1"),
+        lambda net: net.with_dropout(0.5),
+        copy.copy,
+        copy.deepcopy,
+        lambda net: pickle.loads(pickle.dumps(net)),
+    ],
+)
+def test_a_derived_network_is_immutable_and_is_freed(key, derive):
+    net = derive(gffn.mlp([2, 3, 1], key=key))
+    net(np.ones(2))
+    with pytest.raises(dataclasses.FrozenInstanceError):
+        net.params = {}
+    reference = weakref.ref(net)
+    del net
+    gc.collect()
+    assert reference() is None
 
 
 def test_a_network_pickles_into_another_process(tmp_path, key):

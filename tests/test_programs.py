@@ -116,6 +116,16 @@ def test_the_plan_is_chosen_for_the_platform(key, float32):
     assert "product" in net.summary("tpu") and "gather" in net.summary("cpu")
 
 
+@pytest.mark.parametrize("plan", ["small steps", "lockstep"])
+def test_jax_finds_no_leaked_tracer(key, plan):
+    neurons = {7: gffn.RBF(2), 8: gffn.Softmax()}
+    net = gffn.from_edges(window_edges(4, 9, 3, 4), neuron=neurons, key=key)
+    w, xs = net.flat_params(), normal(0, 19, net.in_size)
+    with planning_for(PLANS[plan]), jax.checking_leaks():
+        actual = gffn.jacobian(net, xs)
+    assert_close(actual, jax.jit(jax.jacrev(Oracle(net).batch))(w, xs))
+
+
 def test_users_may_ask_for_less_precision(key, float32):
     net = gffn.mlp([4, 8, 2], key=key)
     with jax.default_matmul_precision("bfloat16"):

@@ -57,11 +57,13 @@ def _loop(
     def turn(index: Array, arrays: list[Array]) -> list[Array]:
         load(arrays)
         body(index)
-        return [tape.array() for tape in tapes]
+        arrays = [tape.array() for tape in tapes]
+        load(initial)  # no tape keeps a tracer of the loop's body
+        return arrays
 
     if tapes:
-        arrays = varying_like([tape.array() for tape in tapes], frame.x)
-        load(lax.fori_loop(start, stop, turn, arrays))
+        initial = varying_like([tape.array() for tape in tapes], frame.x)
+        load(lax.fori_loop(start, stop, turn, initial))
 
 
 def _row(table: Any, index: Array) -> Array:

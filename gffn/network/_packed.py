@@ -41,6 +41,10 @@ class AbstractPacked(eqx.Module):
     def of_expanded(cls, net: Expanded) -> Self:
         return cls._of_columns(net.structure, net.structure.to_columns(net.values))
 
+    def __reduce__(self) -> tuple:
+        """Avoids `Module.__new__`, as `evolve` does, so that copies are freed."""
+        return object.__new__, (type(self),), vars(self)
+
     @property
     def dtype(self) -> np.dtype:
         """That of the parameters."""

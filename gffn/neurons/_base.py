@@ -1,7 +1,6 @@
 """What a neuron must say about itself, in each of its three forms."""
 
 import abc
-import copy
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, Self, TypeVar
 
@@ -26,10 +25,11 @@ Parameter = Any
 
 def evolve(module: Module, /, **fields: object) -> Module:
     """A copy with other values in some fields, static ones included."""
-    module = copy.copy(module)
-    for name, value in fields.items():
-        object.__setattr__(module, name, value)
-    return module
+    # `copy.copy` calls `Module.__new__`, after which Equinox holds on to the new module
+    # until its `__init__` returns, which is never.
+    copy = object.__new__(type(module))
+    vars(copy).update(vars(module), **fields)
+    return copy
 
 
 def transfer_of(neuron: "AbstractNeuron") -> Callable:
