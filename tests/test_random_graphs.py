@@ -151,6 +151,11 @@ def test_edges_from_the_inputs_go_first_where_they_are_the_bulk(key, plan):
     sources = stages(net, plan)[0].forward.tasks[0].steps.sources
     assert (sources < 30).sum() == len(genes) == (sources != PAD).sum()
     check(net, [plan])
+    # Without tangents at the inputs, the first stage skips half of the direct sweep.
+    w, xs = net.flat_params(), normal(0, 3, 30)
+    expected = jax.jit(partial(jax.jvp, partial(Oracle(net).batch, xs=xs)))((w,), (w,))
+    with planning_for(PLANS[plan]):
+        assert_close(gffn.jvp(net, xs, net), expected)
 
 
 @pytest.mark.parametrize("neuron", [gffn.Perceptron(1, "gelu"), gffn.RBF(1)])

@@ -127,12 +127,11 @@ def _tiled(call: Call, device: Device, operands: Operands) -> Bundle:
     much as fetching stored residuals from memory, and XLA never has to hold them.
     """
     batch = len(operands.point.x)
-    count = _sweeps.n_tiles(call.route, device, batch)
+    count, size = _sweeps.tile_shape(call.route, device, batch)
     if count == 1:
         return _sweep(call, device, operands)
-    extra = count * (-(-batch // (16 * count)) * 16) - batch
     # The added examples have no cotangent, and repeat one that the network can take.
-    pad = partial(jnp.pad, pad_width=((0, extra), (0, 0)))
+    pad = partial(jnp.pad, pad_width=((0, count * size - batch), (0, 0)))
     point, linear = operands
     point = point._replace(values=None, arguments=None)
     point, _ = per_example(

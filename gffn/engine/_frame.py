@@ -34,7 +34,7 @@ class Frame:
     weight_dots: dict[int, Tape] = field(default_factory=dict)
     """Likewise their tangents."""
     local: bool = False
-    """See `Route.local`."""
+    """Whether to pass no derivatives along edges; see `Route.local`."""
 
     def __post_init__(self) -> None:
         self.d_values = Tape(self.values.shape, self.values.dtype)

@@ -25,7 +25,7 @@ from jaxtyping import Array, Float
 from ..compiler import DEVICES, Device
 from ._call import Bundle, Call, Operands, execute, per_example, results_per_example
 from ._route import Route
-from ._sweeps import Point, n_tiles, residual_rows
+from ._sweeps import Point, residual_rows, tile_shape
 from ._varying import varying_like
 
 planning_for = jax.make_user_context(None)
@@ -161,7 +161,8 @@ def _jvp(primals: Sequence[Array], tangents: Sequence[Any], *, call: Call) -> An
     if operands.linear is not None:
         return _jvp_of_derivative(call, operands, dots)
     point, device = operands.point, call.device or default_device()
-    if call.sweep == "forward" and n_tiles(call.route, device, point.x.shape[-2]) > 1:
+    n_tiles, _ = tile_shape(call.route, device, point.x.shape[-2])
+    if call.sweep == "forward" and n_tiles > 1:
         y = _bind(call, operands).rows  # tiles would not read residuals
     else:
         y, point = _linearise(call, point)

@@ -3,11 +3,12 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from ..compiler import Block, Device, Sparse, plan_of
+from ..compiler import PAD, Block, Device, Sparse, Stage, plan_of
 from ._finish import n_argument_rows
 from ._frame import Frame
 from ._passes import run
@@ -53,10 +54,13 @@ def has_loops(route: Route, device: Device) -> bool:
     return any(stage.forward.mode != "unrolled" for stage in plan)
 
 
-def n_tiles(route: Route, device: Device, batch: int) -> int:
-    """Matrix products tile themselves. Anything else needs it for a large batch."""
+def tile_shape(route: Route, device: Device, batch: int) -> tuple[int, int]:
+    """How many tiles a batch takes, and of how many examples, padding included.
+
+    Matrix products tile themselves. Anything else needs it for a large batch.
+    """
     if (count := device.n_tiles(route.circuit.n_rows, batch)) == 1:
-        return 1
+        return 1, batch
     plan = plan_of(route.blueprint, route.needed, device)
     operations = [task.operation for stage in plan for task in stage.forward.tasks]
     is_tiled = has_loops(route, device) or any(
@@ -64,7 +68,7 @@ def n_tiles(route: Route, device: Device, batch: int) -> int:
         or (isinstance(op, Block) and not op.family.is_linear_in_parameters)
         for op in operations
     )
-    return count if is_tiled else 1
+    return (count, -(-batch // (16 * count)) * 16) if is_tiled else (1, batch)
 
 
 def forward(route: Route, device: Device, point: Point) -> tuple[Rows, Point]:
@@ -98,6 +102,11 @@ def _derivative_frame(
     return frame, is_input
 
 
+def _reads_only_below(stage: Stage, row: int) -> bool:
+    tables = jax.tree.leaves([task.steps.sources for task in stage.forward.tasks])
+    return all(((table < row) | (table == PAD)).all() for table in tables)
+
+
 def direct(
     route: Route, device: Device, point: Point, dots: Sequence[Array], entry_dots: Rows
 ) -> Rows:
@@ -112,6 +121,8 @@ def direct(
             route.entries[~is_input], given.read(np.flatnonzero(~is_input))
         )
     for stage in plan_of(route.blueprint, route.visited, device):
+        # An ontology's first stage reads only inputs, whose tangents may all be zero.
+        frame.local = route.local or _reads_only_below(stage, frame.d_values.first)
         run(stage.forward, "direct", frame)
     return frame.d_values.read(route.exits)
 

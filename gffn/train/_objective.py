@@ -9,6 +9,7 @@ import jax.random as jr
 from jax.sharding import Mesh
 from jaxtyping import Array, Float, PRNGKeyArray
 
+from ..engine import default_device, route, tile_shape
 from ..network import Network
 from ..neurons import evolve
 from ._examples import (
@@ -30,6 +31,7 @@ from ._losses import (
     squared_error,
     weights_by_class,
 )
+from ._tiles import mean_over_tiles
 
 
 def partition(model: Any) -> tuple[Any, Any]:
@@ -62,6 +64,18 @@ class Objective(eqx.Module):
     mesh: Mesh | None = eqx.field(static=True)
 
     def __call__(
+        self, params: Any, batch: Examples, key: PRNGKeyArray | None
+    ) -> Float[Array, ""]:
+        # A user's loss may relate examples to each other, and a mesh cuts up the batch.
+        is_plain = self.loss in (squared_error, cross_entropy) and self.mesh is None
+        if is_plain and isinstance(self.rest, Network):
+            whole = route(self.rest.structure.blueprint)
+            shape = tile_shape(whole, default_device(), batch.count)
+            if shape[0] > 1:
+                return mean_over_tiles(self._at_once, params, batch, key, shape)
+        return self._at_once(params, batch, key)
+
+    def _at_once(
         self, params: Any, batch: Examples, key: PRNGKeyArray | None
     ) -> Float[Array, ""]:
         outputs = predict(eqx.combine(params, self.rest), batch.xs, key)  # pyright: ignore
