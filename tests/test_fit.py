@@ -5,6 +5,7 @@ import socket
 import subprocess
 import sys
 from functools import partial
+from unittest.mock import Mock
 
 import equinox as eqx
 import jax
@@ -18,7 +19,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import gffn
 from gffn.engine import planning_for, route, tile_shape
-from gffn.train import _loop
+from gffn.train import _loop, _objective
 from gffn.train._examples import Examples
 from gffn.train._tiles import mean_over_tiles
 
@@ -216,7 +217,7 @@ def tiled_problem():
 
 
 @pytest.mark.parametrize("loss", ["squared_error", "cross_entropy"])
-def test_a_step_in_tiles_follows_the_whole_gradient(loss):
+def test_a_step_in_tiles_follows_the_whole_gradient(loss, monkeypatch):
     (net, xs, ys), weights = tiled_problem(), np.arange(777.0) % 5
     labels = np.arange(777) % net.out_size
 
@@ -228,10 +229,14 @@ def test_a_step_in_tiles_follows_the_whole_gradient(loss):
 
     data = xs, ys if loss == "squared_error" else labels
     options = {"optimizer": optax.sgd(1.0), "epochs": 1, "loss": loss}
+    monkeypatch.setattr(
+        _objective, "mean_over_tiles", spy := Mock(wraps=mean_over_tiles)
+    )
     with planning_for(PLANS["cpu"]):
         result = gffn.fit(
             net, *data, weights=weights, validation=(*data, weights), **options
         )
+    assert spy.called
     value, gradient = jax.jit(jax.value_and_grad(mean))(net)
     assert_same(result.net, jax.tree.map(jnp.subtract, net, gradient))
     assert_allclose(result.history.loss, [value])
@@ -253,15 +258,28 @@ def test_a_loss_that_relates_examples_sees_the_whole_batch():
     assert_allclose(result.history.loss, [np.mean((outputs - outputs[0]) ** 2)])
 
 
+def test_an_optimiser_may_jit_the_loss_of_tiles():
+    def update(gradient, state, params, *, value_fn, **_):
+        return jax.tree.map(jnp.negative, jax.grad(jax.jit(value_fn))(params)), state
+
+    net, xs, ys = tiled_problem()
+    net = net.with_dropout(0.1).freeze(fields="bias")
+    own = optax.GradientTransformationExtraArgs(lambda params: (), update)
+    fit = partial(gffn.fit, net, xs, ys, epochs=1, key=KEY)
+    with planning_for(PLANS["cpu"]):
+        assert_same(fit(optimizer=own).net, fit(optimizer=optax.sgd(1.0)).net)
+
+
 def test_tiles_have_their_own_dropout_and_add_up_in_float32(float32):
     def loss(params, tile, key):
-        return params * jr.uniform(key).astype(params.dtype)
+        return params * 2e-4 * jr.uniform(key)
 
-    ones = jnp.ones((4000, 1))
-    batch, shape = Examples(ones, ones, ones, 4000), (2000, 2)
-    mean = jax.value_and_grad(lambda w: mean_over_tiles(loss, w, batch, KEY, shape))
-    # In bfloat16, the running sum would stop growing at about 1/8.
-    assert_allclose(np.array(mean(jnp.bfloat16(1)), float), 0.5, atol=0.02)
+    ones = jnp.ones((20_000, 1))
+    batch, shape = Examples(ones, ones, ones, len(ones)), (10_000, 2)
+    mean = partial(mean_over_tiles, jax.tree_util.Partial(loss))
+    # Each tile's share is about 1e-8, which is 0 in float16.
+    both = jax.value_and_grad(mean)(jnp.float16(1), batch, KEY, shape)
+    assert_allclose(np.array(both, float), 1e-4, rtol=0.02)
 
 
 def test_tables_and_dicts_are_matched_by_name():

@@ -227,6 +227,20 @@ def test_a_derived_network_is_immutable_and_is_freed(key, derive):
     assert reference() is None
 
 
+def test_copies_leave_no_module_behind(key):
+    def n_modules():
+        gc.collect()
+        return sum(issubclass(type(value), eqx.Module) for value in gc.get_objects())
+
+    net, xs = gffn.mlp([2, 1], key=key), np.eye(5, 2)
+    originals = net, gffn.RBF(2), gffn.uncertainty(net, xs, np.arange(5.0))
+    before = n_modules()
+    copies = copy.deepcopy(originals), pickle.loads(pickle.dumps(originals))
+    assert n_modules() > before
+    del copies
+    assert n_modules() <= before
+
+
 def test_a_network_pickles_into_another_process(tmp_path, key):
     inner = gffn.mlp([2, 2, 1], "gelu", key=key).freeze("h1")
     nodes = {"a": (gffn.RBF(2), ["x"]), "b": (inner, ["a"]), "c": (gffn.RBF(2), ["x"])}

@@ -156,6 +156,11 @@ def test_edges_from_the_inputs_go_first_where_they_are_the_bulk(key, plan):
     expected = jax.jit(partial(jax.jvp, partial(Oracle(net).batch, xs=xs)))((w,), (w,))
     with planning_for(PLANS[plan]):
         assert_close(gffn.jvp(net, xs, net), expected)
+        without, with_inputs = (
+            jax.jit(gffn.jvp).lower(net, xs, net, x_dot).as_text().count('gather"')
+            for x_dot in (None, xs)
+        )
+    assert without <= with_inputs - sources.shape[-1]
 
 
 @pytest.mark.parametrize("neuron", [gffn.Perceptron(1, "gelu"), gffn.RBF(1)])

@@ -11,6 +11,7 @@ from jaxtyping import Array
 
 from ..neurons import (
     TRANSFERS,
+    AbstractCopyable,
     AbstractEdgewiseNeuron,
     PerEdge,
     PerUnit,
@@ -173,7 +174,7 @@ class NeatNeuron(AbstractEdgewiseNeuron):
         }
 
 
-class NamedFunction(eqx.Module):
+class NamedFunction(AbstractCopyable):
     """A user's activation or aggregation, with the name that the export gives it."""
 
     name: str = eqx.field(static=True)
@@ -183,7 +184,7 @@ class NamedFunction(eqx.Module):
         return self.function(z)
 
 
-class CustomAggregation(eqx.Module):
+class CustomAggregation(AbstractCopyable):
     """A NEAT node that needs all its terms at once. It is laid out as `NeatNeuron` is."""
 
     weight: Any

@@ -11,13 +11,13 @@ from jaxtyping import Array, PRNGKeyArray
 
 from ..compiler import Blueprint
 from ..graph import Indices
-from ..neurons import evolve
+from ..neurons import AbstractCopyable, evolve
 from ._arrays import as_dtype, join, on_device, put, take
 from ._declare import Draft
 from ._structure import FROZEN, Expanded, Leaf, Structure
 
 
-class AbstractPacked(eqx.Module):
+class AbstractPacked(AbstractCopyable):
     """Converts between a network's leaves and the other forms of its parameters."""
 
     params: eqx.AbstractVar[dict[str, Array]]
@@ -40,10 +40,6 @@ class AbstractPacked(eqx.Module):
     @classmethod
     def of_expanded(cls, net: Expanded) -> Self:
         return cls._of_columns(net.structure, net.structure.to_columns(net.values))
-
-    def __reduce__(self) -> tuple:
-        """Avoids `Module.__new__`, as `evolve` does, so that copies are freed."""
-        return object.__new__, (type(self),), vars(self)
 
     @property
     def dtype(self) -> np.dtype:

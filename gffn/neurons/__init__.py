@@ -10,12 +10,13 @@ from ._base import Draw as Draw
 from ._base import PerEdge as PerEdge
 from ._base import PerUnit as PerUnit
 from ._base import Shape as Shape
-from ._base import evolve as evolve
 from ._base import transfer_of as transfer_of
 from ._comparisons import Comparison as Comparison
 from ._comparisons import Noise as Noise
 from ._comparisons import WrongRuleError as WrongRuleError
 from ._comparisons import rule_comparisons as rule_comparisons
+from ._module import AbstractCopyable as AbstractCopyable
+from ._module import evolve as evolve
 from ._parameter_free import Add as Add
 from ._parameter_free import Concatenate as Concatenate
 from ._parameter_free import Multiply as Multiply

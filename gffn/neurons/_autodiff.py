@@ -10,7 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from ._base import AbstractGeneralNeuron, Shape, evolve
+from ._base import AbstractGeneralNeuron, Shape
+from ._module import evolve
 
 
 def _check_is_pure(module: Callable) -> None:

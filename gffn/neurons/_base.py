@@ -2,7 +2,7 @@
 
 import abc
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple, Self, TypeVar
+from typing import Any, NamedTuple, Self
 
 import equinox as eqx
 import jax
@@ -11,25 +11,16 @@ import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
+from ._module import AbstractCopyable, Module, evolve
 from ._reductions import REDUCTIONS
 from ._reindex import OldPlaces
 from ._transfers import TRANSFERS, as_transfer
 
 Shape = tuple[int, ...]
 Partials = tuple[ArrayLike, dict[str, ArrayLike]]
-Module = TypeVar("Module", bound=eqx.Module)
 
 # A parameter is `None` in a declaration and an array wherever a rule runs.
 Parameter = Any
-
-
-def evolve(module: Module, /, **fields: object) -> Module:
-    """A copy with other values in some fields, static ones included."""
-    # `copy.copy` calls `Module.__new__`, after which Equinox holds on to the new module
-    # until its `__init__` returns, which is never.
-    copy = object.__new__(type(module))
-    vars(copy).update(vars(module), **fields)
-    return copy
 
 
 def transfer_of(neuron: "AbstractNeuron") -> Callable:
@@ -54,7 +45,7 @@ def _filled(neuron: Module, fields: Iterable[str]) -> Module:
     return evolve(neuron, **{name: jnp.asarray(a) for name, a in values.items()})
 
 
-class AbstractNeuron(eqx.Module):
+class AbstractNeuron(AbstractCopyable):
     """A map from its predecessors' outputs and its own parameters to its output.
 
     Subclass `AbstractEdgewiseNeuron` if you can, and else `AbstractGeneralNeuron`.

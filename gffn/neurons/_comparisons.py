@@ -16,9 +16,9 @@ from ._base import (
     AbstractNeuron,
     PerEdge,
     Shape,
-    evolve,
     transfer_of,
 )
+from ._module import AbstractCopyable, evolve
 from ._reductions import REDUCTIONS
 from ._transfers import Transfer, UnitTransfers
 
@@ -31,7 +31,7 @@ class WrongRuleError(AssertionError, ValueError):
     """What `check_neuron` raises when a rule disagrees with the neuron's value."""
 
 
-class Comparison(eqx.Module):
+class Comparison(AbstractCopyable):
     """Two trees of arrays, and what is wrong if they differ."""
 
     fault: str = eqx.field(static=True)

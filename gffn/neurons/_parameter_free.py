@@ -11,7 +11,8 @@ import numpy as np
 from jaxtyping import Array
 
 from ..graph import check_limit
-from ._base import AbstractGeneralNeuron, AbstractRoutingNeuron, Shape, evolve
+from ._base import AbstractGeneralNeuron, AbstractRoutingNeuron, Shape
+from ._module import evolve
 from ._reductions import product_of_others
 
 

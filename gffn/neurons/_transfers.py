@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
+from ._module import AbstractCopyable
 from ._saturation import GAUSSIAN_REACH, bounded
 
 
@@ -24,7 +25,7 @@ class Start(NamedTuple):
     """The norm of the unit's weights."""
 
 
-class Transfer(eqx.Module):
+class Transfer(AbstractCopyable):
     """An elementwise function with a hand-written derivative.
 
     **Arguments:**
@@ -45,7 +46,7 @@ class Transfer(eqx.Module):
         return self.function(z)
 
 
-class UnitTransfers(eqx.Module):
+class UnitTransfers(AbstractCopyable):
     """A different transfer function for each unit of a layer (Example 5)."""
 
     transfers: tuple[Callable, ...]

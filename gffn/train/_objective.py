@@ -1,12 +1,14 @@
 """A model with its loss, as a function of the trainable parameters."""
 
 import inspect
+from functools import partial
 from typing import Any
 
 import equinox as eqx
 import jax
 import jax.random as jr
 from jax.sharding import Mesh
+from jax.tree_util import Partial
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from ..engine import default_device, route, tile_shape
@@ -58,6 +60,13 @@ def predict(model: Any, xs: Array, key: PRNGKeyArray | None) -> Outputs:
     return outputs.reshape(len(xs), -1)
 
 
+def _loss_at(
+    loss: Loss, rest: Any, params: Any, batch: Examples, key: PRNGKeyArray | None
+) -> Float[Array, ""]:
+    outputs = predict(eqx.combine(params, rest), batch.xs, key)  # pyright: ignore
+    return mean_loss(loss, outputs, batch)
+
+
 class Objective(eqx.Module):
     rest: Any
     loss: Loss
@@ -66,20 +75,15 @@ class Objective(eqx.Module):
     def __call__(
         self, params: Any, batch: Examples, key: PRNGKeyArray | None
     ) -> Float[Array, ""]:
+        at_once = Partial(partial(_loss_at, self.loss), self.rest)
         # A user's loss may relate examples to each other, and a mesh cuts up the batch.
         is_plain = self.loss in (squared_error, cross_entropy) and self.mesh is None
         if is_plain and isinstance(self.rest, Network):
             whole = route(self.rest.structure.blueprint)
             shape = tile_shape(whole, default_device(), batch.count)
             if shape[0] > 1:
-                return mean_over_tiles(self._at_once, params, batch, key, shape)
-        return self._at_once(params, batch, key)
-
-    def _at_once(
-        self, params: Any, batch: Examples, key: PRNGKeyArray | None
-    ) -> Float[Array, ""]:
-        outputs = predict(eqx.combine(params, self.rest), batch.xs, key)  # pyright: ignore
-        return mean_loss(self.loss, outputs, batch)
+                return mean_over_tiles(at_once, params, batch, key, shape)
+        return at_once(params, batch, key)
 
     def held_out(self, params: Any, examples: Examples) -> Float[Array, ""]:
         """The loss without dropout."""

@@ -3,7 +3,6 @@
 from functools import partial
 from typing import Any
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh
@@ -11,7 +10,7 @@ from jaxtyping import Array, Float
 
 from ..derivatives import chunk_size, exact_products, jacobian, map_chunks
 from ..network import Network
-from ..neurons import evolve
+from ..neurons import AbstractCopyable, evolve
 from ._examples import Examples, inputs
 from ._least_squares import LeastSquares, Scalar, Vector, rescaled
 from ._mesh import as_mesh, on_each_device, place
@@ -20,7 +19,7 @@ from ._objective import examples_of, require_parameters
 Predictions = Float[Array, "examples outputs"]
 
 
-class Uncertainty(eqx.Module):
+class Uncertainty(AbstractCopyable):
     """The result of `uncertainty`. Parameters are in the order of `net.flat_params()`."""
 
     net: Network
