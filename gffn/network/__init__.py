@@ -26,5 +26,8 @@ from ._parameters import weight_entries as weight_entries
 from ._structure import FROZEN as FROZEN
 from ._structure import Expanded as Expanded
 from ._structure import Structure as Structure
+from ._titles import ENDS as ENDS
+from ._titles import ONTOLOGY as ONTOLOGY
+from ._titles import as_title as as_title
 from ._values import NodeValues as NodeValues
 from ._values import unit_labels as unit_labels

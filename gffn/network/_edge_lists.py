@@ -7,9 +7,8 @@ import numpy as np
 from jaxtyping import Float
 
 from ..graph import Indices, Name, as_name, check_limit, listing
+from ._titles import ENDS, as_title
 
-# Headers that say which end is which. A child feeds its parent, as in an ontology.
-ENDPOINTS = [("source", "target"), ("from", "to"), ("child", "parent")]
 _ROWS = (tuple, list, np.ndarray)
 
 
@@ -62,9 +61,9 @@ def as_edge_list(edges: Any) -> EdgeList:
 
 
 def _frame_columns(frame: Any) -> tuple[np.ndarray, Any]:
-    titles = [str(title).strip().lower() for title in frame.columns]
-    ends = next((pair for pair in ENDPOINTS if set(pair) <= set(titles)), None)
-    named = {title for pair in ENDPOINTS for title in pair} & set(titles)
+    titles = [*map(as_title, frame.columns)]
+    ends = next((pair for pair in ENDS if set(pair) <= set(titles)), None)
+    named = {title for pair in ENDS for title in pair} & set(titles)
     if ends is None and (len(titles) != 2 or named or "weight" in titles):
         raise ValueError(
             "A table of edges needs columns `source` and `target`, but has "
