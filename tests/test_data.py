@@ -6,7 +6,7 @@ import pandas as pd
 import pytest
 
 import gffn
-from gffn.network import as_inputs, as_targets
+from gffn.network import as_inputs, read_outputs
 
 from .test_network import linear, one, quick_compiles  # noqa: F401
 
@@ -25,7 +25,7 @@ def inputs(net, data):
 
 
 def targets(net, data):
-    return as_targets(net.structure.blueprint, data).tolist()
+    return read_outputs(net.structure.blueprint, data, "`ys`").array.tolist()
 
 
 def test_shuffling_columns_changes_nothing(net):
@@ -71,7 +71,7 @@ def test_a_series_is_the_column_of_a_single_input_or_output():
     frame = pd.DataFrame({"x": [1.0, 2.0], "label": [3.0, 4.0]})
     assert inputs(net, frame.x) == [[1], [2]]
     assert inputs(net, frame.iloc[1]) == [2]
-    assert targets(net, frame.label) == [[3], [4]]
+    assert targets(net, frame.label) == [3, 4]
     with pytest.raises(ValueError, match="a row or the column 0"):
         inputs(one(gffn.Add(), 1), pd.Series([1.0, 2.0], name=0))
 

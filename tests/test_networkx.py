@@ -90,6 +90,8 @@ def test_a_bare_graph_gets_the_defaults(key):
         ({"neuron": "{"}, "not valid JSON"),
         ({"neuron": '{"neuron": {"builtin": "os.getcwd"}}'}, "does not know"),
         ({"dropout": 1.5}, "dropout rate"),
+        ({"output": 0}, "'h', 'y' cannot have theirs"),
+        ({"output": "perhaps"}, "`output` of 'h' is not a number"),
     ],
 )
 def test_refusals(net, attributes, cause):
@@ -97,6 +99,43 @@ def test_refusals(net, attributes, cause):
     graph.nodes["h"].update(attributes)
     with pytest.raises(ValueError, match=cause):
         gffn.from_networkx(graph, key=jax.random.key(0))
+
+
+@pytest.mark.parametrize(
+    ("no", "yes"), [(False, True), (np.False_, np.True_), ("false", "True")]
+)
+def test_booleans_of_any_type(key, no, yes):
+    graph = nx.DiGraph([("1", "h"), ("h", "y"), ("h", "z")])
+    graph.nodes["1"]["integer_name"] = no
+    nx.set_node_attributes(graph, {"h": no, "z": no}, "output")
+    net = gffn.from_networkx(graph, key=key)
+    assert (net.inputs, net.outputs) == (("1",), ("y",))
+    graph.nodes["y"]["output"] = no
+    with pytest.raises(ValueError, match="no output"):
+        gffn.from_networkx(graph, key=key)
+    graph.nodes["h"]["output"] = yes
+    assert gffn.from_networkx(graph, key=key).outputs == ("h",)
+
+
+def test_graphml_defaults_stand_for_missing_attributes(key):
+    graph = nx.DiGraph([("a", "h"), ("h", "y", {"weight": 2.0})])
+    graph.nodes["y"].update(bias=1.0, transfer="identity")
+    graph.graph["node_default"] = {"bias": -1.0, "transfer": "relu"}
+    graph.graph["edge_default"] = {"weight": 3.0}
+    graph = through_graphml(graph)
+    assert gffn.from_networkx(graph)([[0], [1]]).tolist() == [[1], [5]]
+    assert gffn.from_edges(graph, key=key).edges().weight.tolist() == [3, 2]
+
+
+def test_attributes_from_a_table_may_be_text_or_missing(key):
+    graph = nx.DiGraph()
+    graph.add_edge("a", "y", position="10", weight=np.nan)
+    graph.add_edge("b", "y", position="9", weight="2")
+    graph.nodes["a"].update(kind="Input", size=1.0, output=np.nan, transfer=None)
+    net = gffn.from_networkx(graph, key=key)
+    assert (net.graph.predecessors("y"), net.outputs) == (("b", "a"), ("y",))
+    given, drawn = net.edges().weight
+    assert given == 2 and np.isfinite(drawn)
 
 
 def test_an_undirected_graph_is_refused():

@@ -11,12 +11,15 @@ import equinox as eqx
 import jax
 import matplotlib.pyplot as plt
 import numpy as np
+import pandas as pd
+import polars as pl
 import pytest
 
 import gffn
 from gffn.viz import html
 from gffn.viz._colours import VALUE_RAMP, WEIGHT_RAMP
 from gffn.viz._layout import _crossings, _nearest_rising
+from gffn.viz._measures import node_values
 from gffn.viz._scene import scene_of
 
 SVG = "{http://www.w3.org/2000/svg}"
@@ -167,6 +170,19 @@ def test_a_neighbourhood_reaches_as_far_as_its_radius():
     assert drawn_edges(scene_of(net, around="d")) == [("c", "d"), ("d", "e")]
     assert set(boxes(scene_of(net, around="d", radius=2))) == set("bcdef")
     assert set(boxes(scene_of(net, around=["b", "g"], radius=0))) == set("bg")
+
+
+def test_values_are_read_as_other_data_is():
+    net = gffn.from_edges([("a", "y"), ("b", "y")], key=jax.random.key(0))
+    expected = [2, np.nan, np.nan]
+    for values in [
+        {"a": 2, "b": np.ma.masked_equal([-999], -999), "y": None},
+        pd.Series({"b": None, "a": 2}, dtype="Int64"),
+        pl.DataFrame({"a": [2]}),
+    ]:
+        np.testing.assert_equal(node_values(net.graph, values)[1], expected)
+    with pytest.raises(ValueError, match="more than one entry for 'a'"):
+        node_values(net.graph, pd.Series([1, 2], ["a", "a"]))
 
 
 def test_a_crowded_neighbourhood_names_the_largest_values_and_each_kind():

@@ -3,27 +3,30 @@
 import math
 from typing import Any
 
-import jax.numpy as jnp
-import numpy as np
 from jaxtyping import Array, Float
 
-from ..network import Network
+from ..network import Labelled, Network, paired, read_weights
 from ._memory import chunk_size
 from ._problem import Problem
 from ._rules import float_inputs
 
 
-def as_examples(net: Network, xs: Any) -> Float[Array, "examples inputs"]:
-    xs = float_inputs(net, xs)
-    return xs if xs.ndim == 2 else xs.reshape(math.prod(xs.shape[:-1]), xs.shape[-1])
+def flat_batch(x: Float[Array, "*batch inputs"]) -> Float[Array, "examples inputs"]:
+    return x if x.ndim == 2 else x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
 
 
-def as_array(values: Any) -> Array | None:
-    return (
-        values
-        if values is None or isinstance(values, Array)
-        else jnp.asarray(np.asarray(values))
-    )
+def as_examples(net: Network, xs: Any) -> Labelled:
+    x, rows = float_inputs(net, xs)
+    return Labelled(flat_batch(x), rows)
+
+
+def weighted_examples(net: Network, xs: Any, weights: Any) -> list[Any]:
+    """The examples and their weights, if any, in the same order."""
+    xs, rows = as_examples(net, xs)
+    if weights is None:
+        return [xs, None]
+    weights = read_weights(net.structure.blueprint, weights)
+    return [xs, *paired(rows, "xs", weights=weights)]
 
 
 def jacobian_chunk(problem: Problem, count: int, least_rows: int = 1) -> int:

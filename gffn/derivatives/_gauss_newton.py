@@ -13,9 +13,9 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float
 
-from ..network import Network, at_least_float32, result_dtype
+from ..network import Network, as_numbers, at_least_float32, result_dtype
 from ._chain import take_last
-from ._examples import as_array, as_examples, factor_chunk, jacobian_chunk
+from ._examples import factor_chunk, jacobian_chunk, weighted_examples
 from ._factors import Layer, LayerFactors
 from ._memory import check_fits, chunk_size, sum_chunks
 from ._problem import Problem, compiled
@@ -47,7 +47,7 @@ def gauss_newton(net: Network, xs: Any, weights: Any = None) -> Float[Array, "w 
 
     `weights`, of shape `[examples]` or `[examples, outputs]`, scales each term.
     """
-    return _gauss_newton(net, as_examples(net, xs), as_array(weights))
+    return _gauss_newton(net, *weighted_examples(net, xs, weights))
 
 
 @compiled
@@ -144,7 +144,7 @@ def gauss_newton_diagonal(
     net: Network, xs: Any, weights: Any = None
 ) -> Float[Array, " w"]:
     """The diagonal of `gauss_newton`."""
-    return _diagonal(net, as_examples(net, xs), as_array(weights))
+    return _diagonal(net, *weighted_examples(net, xs, weights))
 
 
 @compiled
@@ -170,7 +170,8 @@ def gauss_newton_product(
     net: Network, xs: Any, v: Any, weights: Any = None
 ) -> Float[Array, " w"]:
     """`gauss_newton(net, xs, weights) @ v`, from one sweep in each direction."""
-    return _product(net, as_examples(net, xs), as_array(v), as_array(weights))
+    xs, weights = weighted_examples(net, xs, weights)
+    return _product(net, xs, as_numbers(v, "`v`"), weights)
 
 
 @jax.jit

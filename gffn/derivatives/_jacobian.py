@@ -11,7 +11,7 @@ from ..engine import linearise, route
 from ..graph import Indices, Name
 from ..network import Network, NodeValues, point_of, result_dtype, unit_labels
 from ._chain import run
-from ._examples import as_examples, factor_chunk
+from ._examples import factor_chunk, flat_batch
 from ._memory import check_fits, chunk_size, map_chunks
 from ._orders import Backprop
 from ._problem import Method, Problem, compiled, output_size, seed_of
@@ -47,11 +47,12 @@ def jacobian(
                 f"By node, inputs need back-propagation, but got {method=}."
             )
         return sensitivities(net, x, output_fn=output_fn)
-    array = _jacobian(net, float_inputs(net, x), wrt, method, output_fn)
+    x, rows = float_inputs(net, x)
+    array = _jacobian(net, x, wrt, method, output_fn)
     if not by_node:
         return array
     labels = _labels(net, net.outputs, output_fn, array)
-    return NodeValues(array, net.structure.blueprint, labels, net.structure)
+    return NodeValues(array, net.structure.blueprint, labels, net.structure, rows)
 
 
 @compiled
@@ -67,7 +68,7 @@ def _jacobian(
         "Pass fewer examples, or use `gffn.vjp`, `gffn.gauss_newton` or `gffn.ntk`, "
         "which do not hold it.",
     )
-    xs = as_examples(net, x)
+    xs = flat_batch(x)
     size = factor_chunk(problem, len(xs))
     array = map_chunks(lambda xs: problem.jacobian(xs, seed_of(output_fn)), size, xs)
     return array.reshape(shape).astype(result_dtype(net, x))
@@ -125,10 +126,10 @@ def sensitivities(
     if callable(of):
         of, output_fn = None, of
     names = net.outputs if of is None else net.graph.named(net.graph.indices(of))
-    array = _sensitivities(net, float_inputs(net, x), names, output_fn)
-    return NodeValues(
-        array, net.structure.blueprint, _labels(net, names, output_fn, array)
-    )
+    x, rows = float_inputs(net, x)
+    array = _sensitivities(net, x, names, output_fn)
+    labels = _labels(net, names, output_fn, array)
+    return NodeValues(array, net.structure.blueprint, labels, examples=rows)
 
 
 @compiled
@@ -152,7 +153,7 @@ def _sensitivities(
             Backprop([own], 0.0), exits, point, seed and seed(y).astype(y.dtype)
         ).array
 
-    xs = as_examples(net, x)
+    xs = flat_batch(x)
     array = map_chunks(chunk, chunk_size(len(xs), n_seeds * circuit.n_rows), xs)
     return array.reshape(shape).astype(result_dtype(net, x))
 

@@ -11,8 +11,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from ..network import Network, as_targets, is_named
-from ._examples import as_array, as_examples, factor_chunk, jacobian_chunk
+from ..network import Network, as_numbers, paired, read_outputs
+from ._examples import as_examples, factor_chunk, jacobian_chunk
 from ._memory import check_fits, map_chunks
 from ._problem import Problem, compiled
 
@@ -24,8 +24,9 @@ def ntk(
 
     `weights`, one for each parameter, gives J diag(weights) J' and takes longer.
     """
-    other_xs = None if other_xs is None else as_examples(net, other_xs)
-    return _ntk(net, as_examples(net, xs), other_xs, as_array(weights))
+    other_xs = None if other_xs is None else as_examples(net, other_xs).array
+    weights = None if weights is None else as_numbers(weights, "`weights`")
+    return _ntk(net, as_examples(net, xs).array, other_xs, weights)
 
 
 @compiled
@@ -80,8 +81,9 @@ def gradient_norms(
     The gradient is that of `sum(loss(net(x), y))`, by default of the squared errors.
     Without `ys`, the result is the Frobenius norm of the example's Jacobian.
     """
-    xs = as_examples(net, xs)
-    ys = as_array(as_targets(net.structure.blueprint, ys) if is_named(ys) else ys)
+    xs, rows = as_examples(net, xs)
+    if ys is not None:
+        (ys,) = paired(rows, "xs", ys=read_outputs(net.structure.blueprint, ys, "`ys`"))
     if ys is not None and ys.shape[:1] != xs.shape[:1]:
         raise ValueError(f"Got {len(xs):,} examples, but `ys` has shape {ys.shape}.")
     return _norms(net, xs, ys, loss)

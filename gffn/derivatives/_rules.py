@@ -4,19 +4,32 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, PRNGKeyArray
 
-from ..network import Network, as_inputs, is_traced
+from ..compiler import Blueprint
+from ..network import (
+    Labelled,
+    Network,
+    RowLabels,
+    at_least_float32,
+    is_series,
+    is_traced,
+    paired,
+    read_inputs,
+    read_outputs,
+)
 from ..neurons import evolve
 
 
-def float_inputs(net: Network, x: Any) -> Array:
+def float_inputs(net: Network, x: Any, what: str = "The input") -> Labelled:
     """`x` as an array `[..., inputs]` that can be differentiated."""
-    x = as_inputs(net.structure.blueprint, x)
+    x, rows = read_inputs(net.structure.blueprint, x, what)
     x = x if isinstance(x, jax.Array) else jnp.asarray(x)
-    return x if jnp.issubdtype(x.dtype, jnp.inexact) else x.astype(net.dtype)
+    is_float = jnp.issubdtype(x.dtype, jnp.inexact)
+    return Labelled(x if is_float else x.astype(at_least_float32(net.dtype)), rows)
 
 
 def jvp(
@@ -38,9 +51,10 @@ def jvp(
 
     **Returns:** `y` and `y_dot`, each of shape `[..., outputs]`.
     """
-    x = float_inputs(net, x)
+    x, rows = float_inputs(net, x)
     if x_dot is not None:
-        x_dot = jnp.broadcast_to(float_inputs(net, x_dot), x.shape).astype(x.dtype)
+        (x_dot,) = paired(rows, "x", x_dot=float_inputs(net, x_dot, "`x_dot`"))
+        x_dot = jnp.broadcast_to(x_dot, x.shape).astype(x.dtype)
     if net_dot is not None and getattr(net_dot, "structure", None) != net.structure:
         raise ValueError(
             "`net_dot` must be a network of the same structure as `net`. For a flat "
@@ -70,10 +84,27 @@ def vjp(
 
     **Returns:** `y` and `pullback`. `pullback(y_bar)` gives `net_bar`, a network of
     cotangents summed over the examples, and `x_bar` of shape `[..., inputs]`.
+    `y_bar` has the shape of `y`, or is a dict or table that names the outputs.
     """
-    x = float_inputs(net, x)
+    x, rows = float_inputs(net, x)
     y, pullback = _vjp(net, x, key, is_traced(x, *jax.tree.leaves(net)))
-    return y, jax.tree_util.Partial(_pull_back, pullback, y)
+    return y, _Pullback(pullback, y, net.structure.blueprint, rows)
+
+
+class _Pullback(eqx.Module):
+    """A pytree, like that of `jax.vjp`, so that it can pass in and out of `jit`."""
+
+    pullback: Callable
+    y: Array
+    blueprint: Blueprint = eqx.field(static=True)
+    rows: RowLabels | None = eqx.field(static=True)
+
+    def __call__(self, y_bar: Any) -> tuple[Network, Array]:
+        if is_series(y_bar) and self.y.ndim == 1:  # the one example's row
+            row = read_outputs(self.blueprint, y_bar.to_frame().T, "`y_bar`")
+            y_bar = row.array[0]
+        given = read_outputs(self.blueprint, y_bar, "`y_bar`")
+        return _pull_back(self.pullback, self.y, *paired(self.rows, "x", y_bar=given))
 
 
 @partial(jax.jit, static_argnums=3)

@@ -1,13 +1,14 @@
 """A network from a NetworkX graph and its attributes."""
 
+from itertools import compress
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from jax.typing import DTypeLike
 from jaxtyping import PRNGKeyArray
 
-from ..graph import Graph, Name, Ragged, as_name
-from ..network import Declaration, Draft, Network, declare
+from ..graph import Graph, Name, Ragged, as_name, listing
+from ..network import Declaration, Draft, Network, as_floats, declare
 from ..neurons import Perceptron
 from ._decode import Decoder, as_shape, rebuilding
 from ._files import parse_json, reading
@@ -16,6 +17,8 @@ from ._vocabulary import Custom, as_custom
 
 if TYPE_CHECKING:
     import networkx as nx
+
+_BOOLEANS = {"true": True, "false": False}
 
 
 def from_networkx(
@@ -28,7 +31,7 @@ def from_networkx(
     """Builds a network from a `DiGraph` with the attributes that `to_networkx` writes.
 
     All are optional. A node without a `kind` is an input if no edge leads to it, and
-    else a perceptron: linear for an output, tanh otherwise.
+    else a perceptron: linear for an output, tanh otherwise. GraphML's defaults count.
 
     **Arguments:**
 
@@ -42,41 +45,95 @@ def from_networkx(
         )
     decoder = Decoder(lambda stored: np.array(stored[1], stored[0]), as_custom(custom))
     with reading("the graph"):
-        is_input = {
-            label: node.get("kind", None if graph.in_degree(label) else "input")
-            == "input"
+        own = {
+            label: _attributes(node, graph.graph.get("node_default", {}), label)
             for label, node in graph.nodes.items()
         }
-        labels = sorted(graph.nodes, key=lambda label: not is_input[label])
-        nodes = [graph.nodes[label] for label in labels]
-        # GraphML lists edges by their source, which loses the order at the target.
-        reads = [
-            sorted(
-                graph.in_edges(label, data=True),
-                key=lambda e: e[2].get("position", np.inf),
-            )
-            for label in labels
-        ]
+        is_input = {
+            label: str(
+                node.get("kind", "" if graph.in_degree(label) else "input")
+            ).lower()
+            == "input"
+            for label, node in own.items()
+        }
+        labels = sorted(own, key=lambda label: not is_input[label])
+        nodes, reads = [own[v] for v in labels], [_reads(graph, v) for v in labels]
         number = {label: vertex for vertex, label in enumerate(labels)}
-        sources = [number[edge[0]] for edges in reads for edge in edges]
+        sources = [number[source] for edges in reads for source, _ in edges]
         names = tuple(map(_name, labels, nodes))
-        marked = sorted((n["output"], v) for v, n in enumerate(nodes) if _is_output(n))
+        is_sink = [not (is_input[v] or graph.out_degree(v)) for v in labels]
         named = Graph.of(
             names,
             sum(is_input.values()),
             Ragged.of_lengths([*map(len, reads)], sources),
-            [names[vertex] for _, vertex in marked] or None,
+            _outputs(names, nodes, is_sink),
         )
         with rebuilding():
             draft = declare(_declaration(named, nodes, decoder))
             _give_parameters(
-                draft, nodes, [[edge[2] for edge in edges] for edges in reads]
+                draft, nodes, [[link for _, link in edges] for edges in reads]
             )
     return Network.of_draft(draft, dtype or graph.graph.get("dtype"), key)
 
 
-def _is_output(node: Attributes) -> bool:
-    return node.get("output", False) is not False
+def _attributes(own: Attributes, defaults: Attributes, name: object) -> Attributes:
+    """Python's own types, whatever NumPy, pandas or a file has made of them.
+
+    NetworkX keeps GraphML's defaults apart. A table's empty cell is no attribute.
+    """
+    import pandas as pd
+
+    found = {
+        title: value.item() if isinstance(value, np.generic) else value
+        for title, value in [*defaults.items(), *own.items()]
+        if pd.isna(value) is not True
+    }
+    for title in found.keys() & {
+        "output",
+        "integer_name",
+        "size",
+        "position",
+        "dropout",
+    }:
+        value = _BOOLEANS.get(str(found[title]).strip().lower())
+        value = _number(found[title], title, name) if value is None else value
+        found[title] = int(value) if title == "size" and value % 1 == 0 else value
+    return found
+
+
+def _reads(graph: Any, label: object) -> list[tuple[object, Attributes]]:
+    """A node's predecessors, in order, with the attributes of their edges."""
+    defaults = graph.graph.get("edge_default", {})
+    edges = [
+        (source, _attributes(link, defaults, label))
+        for source, _, link in graph.in_edges(label, data=True)
+    ]
+    # GraphML lists edges by their source, which loses the order at the target.
+    return sorted(edges, key=lambda edge: edge[1].get("position", np.inf))
+
+
+def _outputs(
+    names: tuple[Name, ...], nodes: list[Attributes], is_sink: list[bool]
+) -> list[Name] | None:
+    """The attribute `output` is a boolean, or a place among the outputs."""
+    marks = {n: node.get("output") for n, node in zip(names, nodes, strict=True)}
+    places = {
+        n: mark for n, mark in marks.items() if mark is not None and mark is not False
+    }
+    first = [name for name, place in places.items() if place <= 0]
+    if len(first) > 1 or min(places.values(), default=0) < 0:
+        raise ValueError(
+            f"A number in `output` is a place among the outputs, from 0, so {listing(first)} "
+            "cannot have theirs. To say that a node is no output, write `False`."
+        )
+    if places:
+        return sorted(places, key=places.__getitem__)
+    sinks = [*compress(names, is_sink)]
+    if sinks and all(marks[name] is False for name in sinks):
+        raise ValueError(
+            "It has no output. Give some node the attribute `output=True`."
+        )
+    return [name for name in sinks if marks[name] is None] or None
 
 
 def _name(label: object, node: Attributes) -> Name:
@@ -90,7 +147,7 @@ def _declaration(
 ) -> Declaration:
     shapes = tuple(
         as_shape(
-            parse_json(node["shape"]) if "shape" in node else [int(node.get("size", 1))]
+            parse_json(node["shape"]) if "shape" in node else [node.get("size", 1)]
         )
         for node in nodes[: graph.n_inputs]
     )
@@ -145,7 +202,7 @@ def _give_parameters(
             ("shelves", shelf),
         ]:
             if title in node:
-                listed = np.array(parse_json(node[title]), array.dtype)
+                listed = as_floats(parse_json(node[title]), f"`{title}` of {name!r}")
                 if listed.shape != own.shape:
                     raise ValueError(
                         f"Node {name!r} has {len(own)} parameters, but its attribute "
@@ -158,9 +215,9 @@ def _give_parameters(
         draft.sharing.append((np.arange(count), label, shelf))
 
 
-def _number(value: Any, field: str, name: Name) -> float:
+def _number(value: Any, field: str, name: object) -> float:
     try:
-        return float(value)
+        return as_floats(value, field).item()
     except (ValueError, TypeError):
         raise ValueError(
             f"A `{field}` of {name!r} is not a number: {value!r}."

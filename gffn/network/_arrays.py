@@ -14,6 +14,7 @@ from jax.core import Tracer
 from jax.typing import DTypeLike
 
 from ..graph import Indices, offsets
+from ._numbers import as_floats
 
 
 def as_dtype(dtype: DTypeLike | None) -> np.dtype:
@@ -38,7 +39,10 @@ def host(array: Any) -> Any:
 
 def join(arrays: Sequence[Any], dtype: DTypeLike) -> Any:
     """The arrays flattened and concatenated."""
-    flat = [host(array).ravel().astype(dtype, copy=False) for array in arrays]
+    if jnp.issubdtype(dtype, jnp.floating):
+        flat = [as_floats(array, "A parameter", dtype).ravel() for array in arrays]
+    else:
+        flat = [host(array).ravel().astype(dtype, copy=False) for array in arrays]
     return (jnp if is_traced(*flat) else np).concatenate([np.zeros(0, dtype), *flat])
 
 

@@ -14,11 +14,22 @@ from ..compiler import Blueprint
 from ..graph import Indices, Name, listing
 from ..neurons import Shape
 from ._arrays import is_traced
+from ._numbers import as_numbers
+from ._tables import (
+    Labelled,
+    as_pandas,
+    has_labels,
+    is_pandas,
+    is_series,
+    is_table,
+    rows_of,
+    shared_rows,
+)
 
 
-def is_named(data: object) -> bool:
-    """Whether it is a dict, a DataFrame or a Series."""
-    return isinstance(data, Mapping) or hasattr(data, "iloc")
+def has_columns(data: object) -> bool:
+    """Whether it is a dict or a table."""
+    return isinstance(data, Mapping) or is_table(data)
 
 
 def unit_labels(name: Name, size: int) -> list[Name]:
@@ -28,15 +39,63 @@ def unit_labels(name: Name, size: int) -> list[Name]:
 
 def as_inputs(blueprint: Blueprint, x: Any) -> Any:
     """An array of shape `[..., inputs]`."""
-    if _is_series(x) and blueprint.input_size == 1 and x.name in blueprint.graph.inputs:
-        if x.name in x.index and len(x) > 1:
+    if isinstance(x, jax.Array):
+        return _by_position(blueprint, x)
+    if isinstance(x, np.ndarray):
+        return _by_position(blueprint, as_numbers(x, "The input"))
+    return read_inputs(blueprint, x).array
+
+
+def read_inputs(blueprint: Blueprint, x: Any, what: str = "The input") -> Labelled:
+    """`as_inputs`, with the labels of the examples."""
+    if isinstance(x, jax.Array):
+        return Labelled(_by_position(blueprint, x))
+    data = x._asdict() if hasattr(x, "_asdict") else as_pandas(x, what)
+    inputs = np.arange(blueprint.graph.n_inputs)
+    if (
+        is_series(data)
+        and blueprint.input_size == 1
+        and data.name in blueprint.graph.inputs
+    ):
+        if is_pandas(x) and data.name in data.index and len(data) > 1:
             raise ValueError(
-                f"The Series may be a row or the column {x.name!r}. Pass a DataFrame."
+                f"The Series may be a row or the column {data.name!r}. Pass a DataFrame."
             )
-        x = x.to_frame()  # the column of the only input; any other Series is a row
-    if is_named(x):
-        return _by_name(blueprint, np.arange(blueprint.graph.n_inputs), x, "input")
-    x = x if isinstance(x, jax.Array) else _unlabelled(x, "The input")
+        data = (
+            data.to_frame()
+        )  # the column of the only input; any other Series is a row
+    if has_columns(data) or is_pandas(x):
+        return _by_name(blueprint, inputs, data, "input", what)
+    return Labelled(_by_position(blueprint, as_numbers(data, what)))
+
+
+def read_outputs(blueprint: Blueprint, y: Any, what: str) -> Labelled:
+    """A dict or table as `[..., outputs]`. Anything else, a Series too, keeps its shape."""
+    if not has_columns(y):
+        return read_rows(y, what)
+    outputs = blueprint.graph.output_indices
+    return _by_name(blueprint, outputs, as_pandas(y, what), "output", what)
+
+
+def read_weights(blueprint: Blueprint | None, weights: Any) -> Labelled:
+    """One for each example, or for each of its outputs, which columns then name."""
+    what = "`weights`"
+    weights = as_pandas(weights, what)
+    names_outputs = isinstance(weights, Mapping) or (
+        is_table(weights) and weights.shape[1] > 1 and has_labels(weights.columns)
+    )
+    if blueprint is not None and names_outputs:
+        return read_outputs(blueprint, weights, what)
+    return read_rows(weights, what)
+
+
+def read_rows(values: Any, what: str) -> Labelled:
+    """Data whose columns have no names to match."""
+    values = as_pandas(values, what)
+    return Labelled(as_numbers(values, what), rows_of(values))
+
+
+def _by_position(blueprint: Blueprint, x: Any) -> Any:
     if blueprint.graph.n_inputs == 1:
         x = _flattened(x, blueprint.input_shapes[0])
     if x.shape[-1:] != (blueprint.input_size,):
@@ -50,54 +109,10 @@ def as_inputs(blueprint: Blueprint, x: Any) -> Any:
     return x
 
 
-def as_targets(blueprint: Blueprint, y: Any) -> Any:
-    """An array of shape `[..., outputs]`, from data that names the outputs."""
-    if _is_series(y) and blueprint.size == 1:
-        y = y.to_frame(blueprint.graph.outputs[0])
-    return _by_name(blueprint, blueprint.graph.output_indices, y, "output")
-
-
-def check_not_a_table(values: Any, what: str) -> None:
-    if hasattr(values, "columns") and not is_named(values):
-        raise TypeError(
-            f"{what} is a table, but not one of pandas. Pass a dict of its columns to "
-            "match them by name, or an array to match them by position."
-        )
-
-
-def _is_series(data: Any) -> bool:
-    return hasattr(data, "iloc") and data.ndim == 1
-
-
 def _flattened(array: Any, shape: Shape) -> Any:
     if len(shape) > 1 and array.shape[-len(shape) :] == shape:
         return array.reshape(*array.shape[: -len(shape)], math.prod(shape))
     return array
-
-
-def _unmasked(values: Any) -> Any:
-    """A masked entry is missing, which `np.asarray` would hide."""
-    return values.astype(float).filled(np.nan) if np.ma.is_masked(values) else values
-
-
-def as_numbers(values: Any, what: str) -> Any:
-    """A NumPy array, unless JAX is tracing."""
-    if is_traced(values):
-        return values
-    try:
-        array = np.asarray(_unmasked(values))
-        if array.dtype.kind in "Mm" or array.dtype.names:
-            raise TypeError(f"its type is {array.dtype}")
-        return array.astype(float) if array.dtype.kind in "OUST" else array
-    except jax.errors.TracerArrayConversionError:
-        return jnp.asarray(values)
-    except (ValueError, TypeError) as error:
-        raise ValueError(f"{what} must hold real numbers only: {error}") from error
-
-
-def _unlabelled(values: Any, what: str) -> Any:
-    check_not_a_table(values, what)
-    return as_numbers(values, what)
 
 
 def _match(wanted: list[Name], present: list[Any], role: str) -> list[int]:
@@ -120,20 +135,44 @@ def _match(wanted: list[Name], present: list[Any], role: str) -> list[int]:
     return places
 
 
-def _by_name(blueprint: Blueprint, vertices: Indices, data: Any, role: str) -> Any:
+def _by_name(
+    blueprint: Blueprint, vertices: Indices, data: Any, role: str, what: str
+) -> Labelled:
     names, sizes = blueprint.graph.named(vertices), blueprint.sizes[vertices].tolist()
     if not isinstance(data, Mapping):
-        return _from_table(data, names, sizes, role)
+        return _from_table(data, names, sizes, role, what)
     keys = [*data]
     keys = [keys[place] for place in _match([*names], keys, role)]
-    arrays = [
-        _flattened(_unlabelled(data[key], repr(key)), blueprint.shape_at(vertex))
-        for key, vertex in zip(keys, vertices.tolist(), strict=True)
+    parts = [
+        _entry(data[key], name, blueprint.shape_at(vertex), role)
+        for key, name, vertex in zip(keys, names, vertices.tolist(), strict=True)
     ]
-    return _side_by_side(arrays, names, sizes)
+    rows = shared_rows(
+        {f"`data[{key!r}]`": part.rows for key, part in zip(keys, parts, strict=True)}
+    )
+    array = _side_by_side([part.array for part in parts], names, sizes)
+    # The results of one network, by node, may be the inputs of the next.
+    return Labelled(as_numbers(array, what), getattr(data, "examples", rows))
 
 
-def _from_table(table: Any, names: Sequence[Name], sizes: list[int], role: str) -> Any:
+def _entry(values: Any, name: Name, shape: Shape, role: str) -> Labelled:
+    """A dict's value for one input or output."""
+    what, size = repr(name), math.prod(shape)
+    values = as_pandas(values, what)
+    if size > 1 and is_pandas(values):
+        if not set(unit_labels(name, size)).isdisjoint(values.keys()):
+            return _from_table(values, [name], [size], role, what)
+        if is_series(values):  # one example
+            return Labelled(as_numbers(values, what))
+    array, rows = read_rows(values, what)
+    return Labelled(
+        array[:, None] if is_series(values) else _flattened(array, shape), rows
+    )
+
+
+def _from_table(
+    table: Any, names: Sequence[Name], sizes: list[int], role: str, what: str
+) -> Labelled:
     labels = [*chain.from_iterable(map(unit_labels, names, sizes))]
     if len(set(labels)) < len(labels):
         twice = [label for label, count in Counter(labels).items() if count > 1]
@@ -141,16 +180,10 @@ def _from_table(table: Any, names: Sequence[Name], sizes: list[int], role: str) 
             f"The columns {listing(twice)} would each stand for two {role}s. Pass a dict."
         )
     chosen = table.take(_match(labels, [*table.keys()], role), axis=table.ndim - 1)
-    dtypes = set(chosen.dtypes) if chosen.ndim == 2 else {chosen.dtype}
-    try:
-        if times := [dtype for dtype in dtypes if dtype.kind in "Mm"]:
-            raise TypeError(f"one has the type {times[0]}")
-        dtype = np.float32 if dtypes == {np.dtype(np.float32)} else float
-        return chosen.to_numpy(dtype=dtype, na_value=np.nan)
-    except (ValueError, TypeError) as error:
-        raise ValueError(
-            f"The {role} columns must hold numbers only: {error}"
-        ) from error
+    array = as_numbers(chosen, what)
+    if array.dtype.kind != "f":
+        array = array.astype(jax.dtypes.canonicalize_dtype(float))
+    return Labelled(array, None if is_series(table) else rows_of(table))
 
 
 def _side_by_side(arrays: list[Any], names: Sequence[Name], sizes: list[int]) -> Any:

@@ -1,5 +1,6 @@
 """Reads the forms in which users hand over edges."""
 
+import re
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
@@ -7,9 +8,12 @@ import numpy as np
 from jaxtyping import Float
 
 from ..graph import Indices, Name, as_name, check_limit, listing
+from ._numbers import as_floats
+from ._tables import as_pandas, is_table
 from ._titles import ENDS, as_title
 
 _ROWS = (tuple, list, np.ndarray)
+_UNDIRECTED = "The NetworkX graph is undirected; pass a `DiGraph`."
 
 
 class EdgeList(NamedTuple):
@@ -21,7 +25,7 @@ class EdgeList(NamedTuple):
 
 
 def as_edge_list(edges: Any) -> EdgeList:
-    """Takes pairs or weighted triples, an array, a DataFrame or a NetworkX graph."""
+    """Takes pairs or weighted triples, an array, a table or a NetworkX graph."""
     if isinstance(edges, EdgeList):
         return edges
     if isinstance(edges, str) or hasattr(edges, "__fspath__"):
@@ -30,9 +34,13 @@ def as_edge_list(edges: Any) -> EdgeList:
         )
     if hasattr(edges, "is_directed"):
         return _of_networkx(edges)
-    if hasattr(edges, "columns"):
-        return _numbered(*_frame_columns(edges))
+    if type(edges).__module__.startswith("networkx."):
+        edges = _of_view(edges)
+    if is_table(edges):
+        return _numbered(*_frame_columns(as_pandas(edges, "The edge list")))
     if hasattr(edges, "shape"):
+        if isinstance(edges, np.ma.MaskedArray) and np.ma.is_masked(edges):
+            raise ValueError("Some edges lack a source or a target: these are masked.")
         edges = np.asarray(edges)
         if edges.ndim != 2 or edges.shape[1] != 2:
             raise ValueError(
@@ -46,7 +54,14 @@ def as_edge_list(edges: Any) -> EdgeList:
         )
     rows = [*edges]
     # A string, a set or a dict would unpack too, but not as a source and a target.
-    are_rows = all(issubclass(kind, _ROWS) for kind in set(map(type, rows)))
+    kinds = set(map(type, rows))
+    are_rows = all(issubclass(kind, _ROWS) for kind in kinds)
+    for fields in (getattr(kind, "_fields", ()) for kind in kinds):
+        if fields[:1] == ("Index",) or _misplaces_an_end(fields):
+            raise ValueError(
+                f"The edges have the fields {listing(fields)}, which do not start with "
+                "the source and the target. Pass them as a DataFrame."
+            )
     widths = set(map(len, rows)) if are_rows else {0}
     if not (widths <= {2} or widths == {3}):
         odd = next(row for row in rows if not isinstance(row, _ROWS) or len(row) != 2)
@@ -60,30 +75,57 @@ def as_edge_list(edges: Any) -> EdgeList:
     return _numbered(table[:, :2], table[:, 2] if widths == {3} else None)
 
 
+def _misplaces_an_end(titles: Iterable[object]) -> bool:
+    """Whether a title such as `parent_id` or `Targets` stands in another's place."""
+    for place, title in enumerate(titles):
+        words = re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+", str(title))
+        words = {word.lower().removesuffix("s") for word in words}
+        sides = {side for pair in ENDS for side in (0, 1) if pair[side] in words}
+        if sides and place not in sides:
+            return True
+    return False
+
+
 def _frame_columns(frame: Any) -> tuple[np.ndarray, Any]:
     titles = [*map(as_title, frame.columns)]
     ends = next((pair for pair in ENDS if set(pair) <= set(titles)), None)
-    named = {title for pair in ENDS for title in pair} & set(titles)
-    if ends is None and (len(titles) != 2 or named or "weight" in titles):
+    known = {"weight", *(title for pair in ENDS for title in pair)} & set(titles)
+    if ends is None and (len(titles) != 2 or known or _misplaces_an_end(frame.columns)):
         raise ValueError(
             "A table of edges needs columns `source` and `target`, but has "
             f"{listing([*frame.columns])}."
         )
+    if twice := [
+        title for title in (*(ends or ()), "weight") if titles.count(title) > 1
+    ]:
+        raise ValueError(f"The table of edges has the title {twice[0]!r} twice.")
     places = [0, 1] if ends is None else [titles.index(end) for end in ends]
     pairs = frame.iloc[:, places]
     if len(gaps := frame.index[pairs.isna().any(axis=1)]):
         raise ValueError(f"These rows lack a source or a target: {listing([*gaps])}.")
-    if "weight" not in titles:
-        return pairs.to_numpy(), None
-    weight = frame.iloc[:, titles.index("weight")]
-    return pairs.to_numpy(), weight.to_numpy(object, na_value=np.nan)
+    # NumPy would join signed and unsigned integers as floats.
+    names = pairs.to_numpy(object if len(set(pairs.dtypes)) > 1 else None)
+    return names, frame.iloc[:, titles.index("weight")] if "weight" in titles else None
+
+
+def _of_view(view: Any) -> Any:
+    """The rows of `graph.edges` and its like, without the keys of a multigraph."""
+    from networkx.classes import reportviews as views
+
+    undirected = views.EdgeView, views.EdgeDataView
+    if isinstance(view, (*undirected, views.MultiEdgeView, views.MultiEdgeDataView)):
+        raise ValueError(_UNDIRECTED)
+    if isinstance(view, views.OutMultiEdgeView) or getattr(view, "keys", None) is True:
+        return [row[:2] + row[3:] for row in view]
+    return view
 
 
 def _of_networkx(graph: Any) -> EdgeList:
     if not graph.is_directed():
-        raise ValueError("The NetworkX graph is undirected; pass a `DiGraph`.")
+        raise ValueError(_UNDIRECTED)
+    default = graph.graph.get("edge_default", {}).get("weight")  # GraphML's
     # `in_edges` keeps each node's predecessors in the order in which they were added.
-    rows = [*graph.in_edges(data="weight")]
+    rows = [*graph.in_edges(data="weight", default=default)]
     names = tuple(map(as_name, graph.nodes))
     number = {name: index for index, name in enumerate(names)}
     source, target = (
@@ -119,9 +161,10 @@ def _numbered(pairs: np.ndarray, weight: Any) -> EdgeList:
 def _weights(values: Any) -> np.ndarray:
     """NaN stands for a weight that is not given."""
     try:
-        weights = np.asarray(values, float).reshape(len(values))
-    except (ValueError, TypeError) as error:
-        raise ValueError(f"The edges' weights must be numbers: {error}") from error
+        weights = as_floats(values, "A weight", optional=True).reshape(len(values))
+    except ValueError as error:
+        cause = error.__cause__ or error
+        raise ValueError(f"The edges' weights must be numbers: {cause}") from error
     if np.isinf(weights).any():
         raise ValueError(
             f"The weight of edge {np.argmax(np.isinf(weights))} is infinite."

@@ -16,6 +16,7 @@ from ._arrays import at_least_float32, is_traced
 from ._data import as_inputs
 from ._evaluate import values_at
 from ._network import Network
+from ._numbers import as_floats
 from ._parameters import family_of
 from ._structure import FROZEN, Expanded
 
@@ -37,12 +38,13 @@ def init_from_data(net: Network, xs: Any, *, key: PRNGKeyArray) -> Network:
         )
     structure, circuit = net.structure, net.structure.circuit
     rng = np.random.default_rng(np.asarray(jr.bits(key, (4,), np.uint32)))
-    xs = np.asarray(as_inputs(structure.blueprint, xs))
+    xs = as_floats(
+        as_inputs(structure.blueprint, xs), "`xs`", at_least_float32(net.dtype)
+    )
     xs = xs.reshape(math.prod(xs.shape[:-1]), net.in_size)
     if not len(xs) or not np.isfinite(xs).all():
         raise ValueError("`xs` must have at least one example, and only finite values.")
     xs = xs[rng.permutation(len(xs))[:_MOST_EXAMPLES]]
-    xs = xs.astype(at_least_float32(net.dtype))
 
     values, owners = net.expanded().values.copy(), structure.owners()
     is_open, starts = structure.shelves() != FROZEN, offsets(circuit.n_params)

@@ -12,7 +12,7 @@ from ..graph import Graph, Name, as_name
 from ..neurons import Shape, evolve
 from . import _edits, _sharing
 from ._arrays import host, join, on_device, take
-from ._data import as_inputs
+from ._data import as_inputs, read_inputs
 from ._declare import Draft, declare, refill
 from ._edge_lists import as_edge_list
 from ._evaluate import values_at
@@ -85,7 +85,7 @@ class Network(AbstractPacked):
         **Arguments:**
 
         - `x`: an array of shape `[..., inputs]`, with the inputs flattened and joined
-          in order; or a dict or DataFrame, which is matched by name.
+          in order; or a dict or a table, which is matched by name.
         - `key`: turns dropout on.
 
         **Returns:** the outputs, flattened and joined in order, as `[..., outputs]`.
@@ -95,8 +95,8 @@ class Network(AbstractPacked):
     def node_outputs(self, x: Any, *, key: PRNGKeyArray | None = None) -> NodeValues:
         """The value of every input and node, by name, each as `[..., *shape]`."""
         blueprint = self.structure.blueprint
-        array = values_at(self, as_inputs(blueprint, x), key, "nodes")
-        return NodeValues(array, blueprint)
+        x, rows = read_inputs(blueprint, x)
+        return NodeValues(values_at(self, x, key, "nodes"), blueprint, examples=rows)
 
     # Description
 

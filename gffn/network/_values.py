@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import chain
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import jax
 import numpy as np
@@ -15,6 +15,7 @@ from ..graph import Indices, Name, offsets
 from ._arrays import at_least_float32
 from ._data import unit_labels
 from ._structure import Structure
+from ._tables import RowLabels
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -34,6 +35,8 @@ class NodeValues(Mapping[Name, Array]):
     """What the axis before the last runs over, if not examples."""
     parameters: Structure | None = field(default=None, metadata={"static": True})
     """If given, the last axis runs over this structure's flat vector instead."""
+    examples: RowLabels | None = field(default=None, metadata={"static": True})
+    """The index of the table that the examples came from."""
 
     @cached_property
     def _widths(self) -> Indices:
@@ -68,21 +71,40 @@ class NodeValues(Mapping[Name, Array]):
     def to_frame(self) -> "pd.DataFrame":
         """A table with a column for each unit, `name` or `name[unit]`.
 
-        Its rows are the examples, and for derivatives the examples and outputs.
+        Its rows are the examples, under the index that they came with, and for
+        derivatives the examples and outputs.
         """
         import pandas as pd
 
         labels = chain.from_iterable(map(unit_labels, self, self._widths.tolist()))
         columns = pd.Index([*labels], dtype=object)
         array = np.asarray(self.array, at_least_float32(self.array.dtype))
-        axes: list[Any] = [range(length) for length in array.shape[:-1]]
-        n_batch = len(axes) - (self.row_labels is not None)
-        names = ["example"] if n_batch == 1 else [f"axis {i}" for i in range(n_batch)]
+        index = self._index()
+        return pd.DataFrame(array.reshape(len(index), len(columns)), index, columns)
+
+    def _index(self) -> "pd.Index":
+        import pandas as pd
+
+        batch = self.array.shape[: -1 - (self.row_labels is not None)]
+        axes: list[pd.Index]
+        # Under `jax.tree.map`, the array may have lost some of the examples.
+        if self.examples is not None and batch == self.examples.index.shape:
+            axes = [self.examples.index]
+        elif len(batch) == 1:
+            axes = [pd.RangeIndex(batch[0], name="example")]
+        else:
+            axes = [pd.RangeIndex(n, name=f"axis {i}") for i, n in enumerate(batch)]
         if self.row_labels is not None:
-            axes[-1], names = self.row_labels, [*names, "output"]
-        index = (
-            pd.MultiIndex.from_product(axes, names=names) if axes else pd.RangeIndex(1)
-        )
-        rows = array.reshape(len(index), len(columns))
-        flat = index.get_level_values(0) if len(axes) == 1 else index
-        return pd.DataFrame(rows, index=flat, columns=columns)
+            axes.append(pd.Index(self.row_labels, name="output"))
+        if len(axes) < 2:
+            return axes[0] if axes else pd.RangeIndex(1)
+        # Unlike `MultiIndex.from_product`, this lets an axis have several levels.
+        places = np.indices([*map(len, axes)]).reshape(len(axes), -1)
+        levels = [
+            axis.get_level_values(level)[own]
+            for axis, own in zip(axes, places, strict=True)
+            for level in range(axis.nlevels)
+        ]
+        if axes[0].names == [None]:
+            levels[0] = levels[0].rename("example")
+        return pd.MultiIndex.from_arrays(levels)

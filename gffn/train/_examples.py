@@ -1,6 +1,6 @@
 """Turns users' data into checked arrays of examples."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any, Self
 
@@ -13,14 +13,22 @@ from jax.sharding import Mesh
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Shaped
 
+from ..graph import listing
 from ..network import (
+    Labelled,
     Network,
+    as_floats,
     as_inputs,
-    as_numbers,
-    as_targets,
-    check_not_a_table,
-    is_named,
+    as_pandas,
+    has_columns,
+    is_table,
+    paired,
+    read_inputs,
+    read_outputs,
+    read_rows,
+    read_weights,
 )
+from ..network._tables import rows_of, shared_rows
 from ._mesh import divisible, on_host
 
 
@@ -45,13 +53,10 @@ def working_dtype(model: Any) -> np.dtype:
     return np.dtype(jnp.result_type(jnp.float32, *leaves))
 
 
-def numbers(values: Any, name: str) -> Any:
-    """A real array on this host, unless JAX is tracing."""
+def _stored(values: Any) -> Any:
+    """A JAX array, which other processes may hold parts of, on this host."""
     is_stored = isinstance(values, jax.Array) and not isinstance(values, Tracer)
-    array = as_numbers(on_host(values) if is_stored else values, name)
-    if array.dtype.kind == "c":
-        raise ValueError(f"{name} must hold real numbers only, but some are complex.")
-    return array
+    return on_host(values) if is_stored else values
 
 
 def require(holds: Any, values: Any, rule: str) -> None:
@@ -68,70 +73,86 @@ def require(holds: Any, values: Any, rule: str) -> None:
 
 
 def finite(array: Any, name: str, dtype: DTypeLike) -> Any:
-    with np.errstate(over="ignore"):
-        array = array.astype(dtype)
+    array = as_floats(array, name, dtype)
     rule = f"{name} must be finite (drop or fill in any NaN)"
     require(abs(array) < np.inf, array, rule)
     return array
 
 
-def _is_table(data: Any) -> bool:
-    """A Series is one column of examples: its index does not name nodes."""
-    return is_named(data) and (isinstance(data, Mapping) or data.ndim > 1)
+def _inputs(model: Any, xs: Any) -> Labelled:
+    name, xs = "`xs`", _stored(xs)
+    if not isinstance(model, Network):
+        xs, rows = read_rows(xs, name)
+        if xs.dtype.kind in "iu":  # perhaps the indices of an embedding
+            return Labelled(xs, rows)
+    elif has_columns(xs):
+        xs, rows = read_inputs(model.structure.blueprint, xs, name)
+    else:  # a Series is one column of examples: its index does not name inputs
+        xs, rows = read_rows(xs, name)
+        xs = xs[:, None] if xs.ndim == 1 == model.in_size else xs
+        xs = as_inputs(model.structure.blueprint, xs)
+    if isinstance(model, Network) and xs.ndim != 2:
+        raise ValueError(
+            f"{name} must have shape [examples, {model.in_size}], but has {xs.shape}."
+        )
+    return Labelled(finite(xs, name, working_dtype(model)), rows)
 
 
 def inputs(model: Any, xs: Any) -> Any:
     """The inputs, with the examples on the first axis."""
-    name = "`xs`"
-    if not isinstance(model, Network):
-        xs = numbers(xs, name)
-        if xs.dtype.kind in "iu":  # perhaps the indices of an embedding
-            return xs
-        return finite(xs, name, working_dtype(model))
-    check_not_a_table(xs, name)
-    if not _is_table(xs):
-        xs = numbers(xs, name)
-        xs = xs[:, None] if xs.ndim == 1 == model.in_size else xs
-    xs = numbers(as_inputs(model.structure.blueprint, xs), name)
-    if xs.ndim != 2:
+    return _inputs(model, xs).array
+
+
+def read_examples(model: Any, xs: Any, ys: Any, weights: Any) -> tuple[Any, Any, Any]:
+    """The inputs, targets and weights as arrays whose rows pair by position.
+
+    The targets keep the shape that the user gave them, and integers stay integers.
+    """
+    blueprint = model.structure.blueprint if isinstance(model, Network) else None
+    (xs, rows), name, ys = _inputs(model, xs), "`ys`", _stored(ys)
+    ys = read_rows(ys, name) if blueprint is None else read_outputs(blueprint, ys, name)
+    given = weights is not None
+    weights = read_weights(blueprint, _stored(weights)) if given else Labelled(None)
+    ys, weights = paired(rows, "xs", ys=ys, weights=weights)
+    if ys.shape[:1] != (len(xs),) or not len(xs):
         raise ValueError(
-            f"{name} must have shape [examples, {model.in_size}], but has {xs.shape}."
+            f"Training needs one or more examples, each with a target, but there are "
+            f"{len(xs):,} rows of inputs and {name} has shape {ys.shape}."
         )
-    return finite(xs, name, working_dtype(model))
+    ys = ys if ys.dtype.kind in "iub" else finite(ys, name, working_dtype(model))
+    return xs, ys, weights
 
 
 def check_rows_align(xs: Any, ys: Any) -> None:
-    """Rows pair by position. The same labels in another order are surely a mistake."""
-    if not (hasattr(xs, "iloc") and hasattr(ys, "iloc")) or xs.index.equals(ys.index):
-        return
-    if len(xs) == len(ys) and xs.index.isin(ys.index).all():
-        raise ValueError(
-            "`xs` and `ys` have the same row labels in different orders. Pass "
-            "`ys.loc[xs.index]` to pair them by label, or `ys.to_numpy()` by position."
-        )
+    """Refuses rows that cannot be paired by position."""
+    shared_rows({"`xs`": rows_of(xs), "`ys`": rows_of(ys)})
 
 
 def targets(model: Any, ys: Any, count: int) -> Any:
-    """The targets in the shape that the user gave them. Integers stay integers."""
-    name = "`ys`"
-    if isinstance(model, Network) and model.out_size > 1:
-        check_not_a_table(ys, name)
-    if isinstance(model, Network) and _is_table(ys):
-        ys = as_targets(model.structure.blueprint, ys)
-    ys = numbers(ys, name)
-    if ys.shape[:1] != (count,) or not count:
-        raise ValueError(
-            f"Training needs one or more examples, each with a target, but there are "
-            f"{count:,} rows of inputs and {name} has shape {ys.shape}."
-        )
-    return ys if ys.dtype.kind in "iub" else finite(ys, name, working_dtype(model))
+    """The targets of `read_examples` alone."""
+    return read_examples(
+        model, np.zeros((count, getattr(model, "in_size", 1))), ys, None
+    )[1]
+
+
+def check_same_columns(model: Any, training: Iterable, validation: Iterable) -> None:
+    """A model other than a network has no names, so its tables' columns pair by position."""
+    for own, other in zip(training, validation, strict=False):
+        if isinstance(model, Network) or not (is_table(own) and is_table(other)):
+            continue
+        wanted, found = ([*as_pandas(t, "The data").columns] for t in (own, other))
+        if found != wanted:
+            raise ValueError(
+                f"`validation` has the columns {listing(found)}, but the training data "
+                f"has {listing(wanted)}. Give both the same, in the same order."
+            )
 
 
 def example_weights(weights: Any, count: int, width: int, dtype: DTypeLike) -> Any:
     """Shape `[examples, 1]`, or `[examples, width]` if each output has its own."""
     if weights is None:
         return np.ones((count, 1), dtype)
-    weights = finite(numbers(weights, "`weights`"), "`weights`", dtype)
+    weights = finite(weights, "`weights`", dtype)
     if weights.shape not in [(count,), (count, 1), (count, width)]:
         wide = f" or {(count, width)}" * (width > 1)
         raise ValueError(
@@ -144,4 +165,5 @@ def example_weights(weights: Any, count: int, width: int, dtype: DTypeLike) -> A
 def normalised(weights: Any) -> Any:
     if not isinstance(weights, Tracer) and not weights.any():
         raise ValueError("Every example has weight 0, so there is nothing to fit.")
+    weights = weights / weights.max()  # or their sum might overflow
     return weights / weights.mean()

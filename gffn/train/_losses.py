@@ -10,7 +10,8 @@ import optax
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Shaped
 
-from ._examples import Examples, numbers, require
+from ..network import as_dict, as_floats
+from ._examples import Examples, require
 
 Outputs = Float[Array, "examples outputs"]
 Loss = Callable[[Any, Any], Any]
@@ -85,6 +86,7 @@ def _labels(ys: np.ndarray, n_classes: int) -> np.ndarray:
 
 def weights_by_class(class_weights: Any, ys: np.ndarray, width: int) -> np.ndarray:
     """Each example's weight. Its class is its label, or its largest target."""
+    class_weights = as_dict(class_weights, "`class_weights`")
     rows, n_classes = ys.reshape(len(ys), -1), max(width, 2)
     labels = _labels(rows[:, 0], n_classes) if rows.shape[1] == 1 else rows.argmax(1)
     if isinstance(class_weights, str) and class_weights == "balanced":
@@ -92,7 +94,7 @@ def weights_by_class(class_weights: Any, ys: np.ndarray, width: int) -> np.ndarr
     if isinstance(class_weights, Mapping) and {*class_weights} <= {*range(n_classes)}:
         class_weights = [class_weights.get(label, 1) for label in range(n_classes)]
     if not isinstance(class_weights, str | Mapping):
-        table = numbers(class_weights, "`class_weights`")
+        table = as_floats(class_weights, "`class_weights`")
         if table.shape == (n_classes,) and (np.isfinite(table) & (table >= 0)).all():
             return table[labels]
     raise ValueError(

@@ -10,7 +10,7 @@ import numpy as np
 
 from ..compiler import Blueprint, Kind
 from ..graph import Graph, Indices
-from ..network import Network, NodeValues
+from ..network import Network, NodeValues, as_dict, as_floats, as_pandas, is_table
 from ..neurons import Transfer
 from ._colours import KIND_COLOURS, Quantity
 
@@ -59,6 +59,7 @@ def edge_weights(net: Network) -> Quantity:
 
 def node_values(graph: Graph, values: Mapping[Any, Any]) -> Quantity:
     """Each named vertex's one number, or the root mean square of its several."""
+    values = (as_pandas if is_table(values) else as_dict)(values, "`values`")
     if not hasattr(values, "items"):
         raise TypeError(
             "`values` must map names to numbers, as `net.node_outputs(x)` does, but got "
@@ -72,7 +73,8 @@ def node_values(graph: Graph, values: Mapping[Any, Any]) -> Quantity:
         np.ones(len(graph.names), bool),
     )
     for name, value in values.items():
-        vertex, own = graph.index(name), np.asarray(value, float).ravel()
+        vertex = graph.index(name)
+        own = as_floats(value, f"The value of {name!r}", optional=True).ravel()
         if len(own) == 1:
             numbers[vertex] = own[0]
         elif len(own):
