@@ -65,11 +65,14 @@ def results_per_example(function: Callable, results: Bundle) -> Bundle:
 def execute(
     call: Call, device: Device, operands: Operands, n_shards: int = 1
 ) -> Bundle:
-    device = device.for_batch(operands.point.x.shape[-2])
+    if jax.export.is_symbolic_dim(batch := operands.point.x.shape[-2]):
+        n_shards = 1
+    else:
+        device = device.for_batch(batch)
     with jax.default_matmul_precision(call.precision):
         if call.maps:
             return _mapped(call, device, operands, n_shards)
-        if n_shards > 1 and len(operands.point.x) % n_shards == 0:
+        if n_shards > 1 and batch % n_shards == 0:
             return _sharded(call, device, operands, n_shards)
         return _tiled(call, device, operands)
 
@@ -91,9 +94,8 @@ def _mapped(call: Call, device: Device, operands: Operands, n_shards: int) -> Bu
     return jax.vmap(one)(operands)
 
 
-def _in_parts(operands: Operands, count: int) -> tuple[Operands, Callable]:
+def _in_parts(operands: Operands, count: int, size: int) -> tuple[Operands, Callable]:
     """The batch cut into equal parts, and a function that rejoins one with the columns."""
-    size = len(operands.point.x) // count
     point, linear = per_example(lambda a: a.reshape(count, size, a.shape[1]), operands)
 
     def complete(part: Operands) -> Operands:
@@ -114,10 +116,22 @@ def _sharded(call: Call, device: Device, operands: Operands, n_shards: int) -> B
 
     Left to itself, the partitioner would sum across devices inside every step.
     """
-    parts, complete = _in_parts(operands, n_shards)
+    parts, complete = _in_parts(operands, n_shards, len(operands.point.x) // n_shards)
     results = jax.vmap(lambda part: _tiled(call, device, complete(part)))(parts)
     results = results_per_example(_join, results)
     return results._replace(columns=[bars.sum(0) for bars in results.columns])
+
+
+def tiles(call: Call, device: Device, batch: int) -> tuple[int, int]:
+    """How many tiles a batch takes, and of how many examples.
+
+    The sweeps need a known batch. One that `jax.export` leaves symbolic goes in tiles of
+    a fixed size, small enough not to waste much on a single example.
+    """
+    if not jax.export.is_symbolic_dim(batch):
+        return _sweeps.tile_shape(call.route, device, batch)
+    size = (device.tile or 256) // 8
+    return (batch + size - 1) // size, size
 
 
 def _tiled(call: Call, device: Device, operands: Operands) -> Bundle:
@@ -126,8 +140,8 @@ def _tiled(call: Call, device: Device, operands: Operands) -> Bundle:
     A derivative sweep then repeats the forward sweep for its tile. That costs about as
     much as fetching stored residuals from memory, and XLA never has to hold them.
     """
-    batch = len(operands.point.x)
-    count, size = _sweeps.tile_shape(call.route, device, batch)
+    batch = operands.point.x.shape[0]
+    count, size = tiles(call, device, batch)
     if count == 1:
         return _sweep(call, device, operands)
     # The added examples have no cotangent, and repeat one that the network can take.
@@ -138,7 +152,7 @@ def _tiled(call: Call, device: Device, operands: Operands) -> Bundle:
         lambda a: pad(a, mode="edge" if a.size else "constant"), Operands(point)
     )
     linear = linear and linear._replace(rows=pad(linear.rows))
-    parts, complete = _in_parts(Operands(point, linear), count)
+    parts, complete = _in_parts(Operands(point, linear), count, size)
 
     def one(totals: list[Array], part: Operands) -> tuple[list[Array], Bundle]:
         results = _sweep(call, device, complete(part))

@@ -8,9 +8,9 @@ is known, and lets `vmap` widen the batch in place of mapping the sweeps.
 This is the only file that uses `jax.interpreters`.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 import jax
@@ -23,9 +23,18 @@ from jax.interpreters import ad, batching, mlir
 from jaxtyping import Array, Float
 
 from ..compiler import DEVICES, Device
-from ._call import Bundle, Call, Operands, execute, per_example, results_per_example
+from ._call import (
+    Bundle,
+    Call,
+    Operands,
+    execute,
+    per_example,
+    results_per_example,
+    tiles,
+)
+from ._invalid import check_results
 from ._route import Route
-from ._sweeps import Point, residual_rows, tile_shape
+from ._sweeps import Point, residual_rows
 from ._varying import varying_like
 
 planning_for = jax.make_user_context(None)
@@ -83,9 +92,11 @@ def _bind(call: Call, operands: Operands) -> Bundle:
     leaves, structure = jax.tree.flatten(operands)
     # The transpose of this cast is the one sum of the gradient across devices.
     leaves = varying_like(leaves, leaves)
-    return _results(
+    columns, rows, residuals = _results(
         call, sweep_p.bind(*leaves, call=replace(call, structure=structure))
     )
+    # `checkify` looks for NaN only after JAX's own arithmetic. XLA removes the products.
+    return Bundle([column * 1 for column in columns], rows * 1, residuals)
 
 
 def _results(call: Call, leaves: Sequence[Any]) -> Bundle:
@@ -99,11 +110,18 @@ def _flat(results: Bundle) -> list[Any]:
 
 @sweep_p.def_impl
 def _eager(*leaves: Array, call: Call) -> list[Array]:
-    with jax.disable_jit(False):
-        return _jitted(*leaves, call=call)
+    def run(call: Call) -> list[Array]:
+        # On a NaN, JAX would run the jitted function again without `jit`, and be back here.
+        with jax.disable_jit(False), jax.debug_nans(False), jax.debug_infs(False):
+            return _jitted(call)(*leaves)
+
+    check_results(call, results := run(call), run)
+    return results
 
 
-_jitted = jax.jit(sweep_p.bind, static_argnames="call")
+@lru_cache(maxsize=16)
+def _jitted(call: Call) -> Callable[..., list[Array]]:
+    return jax.jit(lambda *leaves: sweep_p.bind(*leaves, call=call))
 
 
 @sweep_p.def_abstract_eval
@@ -161,8 +179,8 @@ def _jvp(primals: Sequence[Array], tangents: Sequence[Any], *, call: Call) -> An
     if operands.linear is not None:
         return _jvp_of_derivative(call, operands, dots)
     point, device = operands.point, call.device or default_device()
-    n_tiles, _ = tile_shape(call.route, device, point.x.shape[-2])
-    if call.sweep == "forward" and n_tiles > 1:
+    n_tiles, _ = tiles(call, device, point.x.shape[-2])
+    if call.sweep == "forward" and n_tiles != 1:
         y = _bind(call, operands).rows  # tiles would not read residuals
     else:
         y, point = _linearise(call, point)
@@ -240,7 +258,7 @@ def _batch(leaves: Sequence[Array], axes: Sequence[int | None], *, call: Call) -
     model = next(
         leaf for leaf, axis in zip(moved, axes, strict=True) if axis is not None
     )
-    size, mesh_axis = len(model), jax.typeof(model).sharding.spec[0]
+    size, mesh_axis = model.shape[0], jax.typeof(model).sharding.spec[0]
     is_mapped = call.structure.unflatten([axis is not None for axis in axes])
     original = call.structure.unflatten(leaves)
     operands = call.structure.unflatten(

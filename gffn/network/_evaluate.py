@@ -39,7 +39,7 @@ def point_of(
     if key is None or not rates.any():
         return Point(columns, x, None), dtype
     keep = np.append(1 - rates, 1).astype(working)[None]
-    scale = jr.bernoulli(key, keep, (len(x), keep.size)).astype(working) / keep
+    scale = jr.bernoulli(key, keep, (x.shape[0], keep.size)).astype(working) / keep
     return Point(columns, x * scale[:, : x.shape[1]], scale), dtype
 
 

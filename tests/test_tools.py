@@ -1,0 +1,66 @@
+"""JAX's tools for debugging, exporting and saving work on networks."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.experimental import checkify
+
+import gffn
+
+from .graphs import normal, window_edges
+from .oracle import Oracle, assert_close
+
+
+@pytest.fixture(scope="module")
+def root():
+    """The square root of its input, whose slope at 0 is infinite, times zero."""
+    nodes = {
+        "root": (gffn.Perceptron(1, jnp.sqrt, weight=[[1]], bias=[0]), ["x"]),
+        "y": (gffn.Perceptron(1, "identity", weight=[[0]], bias=[0]), ["root"]),
+    }
+    return gffn.Network({"x": 1}, nodes)
+
+
+def gradient(net, x):
+    return jax.grad(lambda net: net(x).sum())(net)
+
+
+def test_debug_nans_names_the_node(root):
+    with jax.debug_nans():
+        assert root(np.ones(1)) == 0
+        with pytest.raises(FloatingPointError, match=r"nan.*node 'root'"):
+            jax.jit(lambda x: root(x))(-jnp.ones(1))
+        with pytest.raises(FloatingPointError, match="nan"):
+            gradient(root, np.zeros(1))
+    with jax.debug_infs(), pytest.raises(FloatingPointError, match=r"inf.*the input"):
+        root.node_outputs(np.array([np.inf]))
+
+
+@pytest.mark.parametrize(
+    ("function", "bad"), [(gffn.Network.__call__, -1), (gradient, 0)]
+)
+def test_checkify_finds_a_nan_made_inside(root, function, bad):
+    checked = jax.jit(checkify.checkify(function, checkify.all_checks))
+    assert checked(root, jnp.ones(1))[0].get() is None
+    assert "nan" in checked(root, jnp.full(1, bad, float))[0].get()
+
+
+@pytest.mark.parametrize("mapped", [False, True])
+def test_export_with_a_symbolic_batch(key, mapped):
+    net = gffn.from_edges(window_edges(3, 5, 2, 3), neuron={5: gffn.RBF(1)}, key=key)
+    w, oracle = net.flat_params(), Oracle(net).batch
+
+    def ours(w, xs):
+        own = net.with_flat_params(w)
+        return (jax.vmap(own) if mapped else own)(xs)
+
+    def with_gradient(f):
+        return jax.jit(lambda xs: (f(w, xs), jax.grad(lambda w: f(w, xs).sum())(w)))
+
+    shape = jax.export.symbolic_shape(f"batch, {net.in_size}")
+    exported = jax.export.export(with_gradient(ours))(
+        jax.ShapeDtypeStruct(shape, float)
+    )
+    xs = normal(0, 1 if mapped else 35, net.in_size)
+    assert_close(exported.call(xs), with_gradient(oracle)(xs))
