@@ -41,6 +41,7 @@ CALLS = {
     "v": lambda net, x: gffn.gauss_newton_product(net, [[1, 0]], x[0, [0, 1, 1, 1, 1]])[
         0
     ],
+    "w": lambda net, x: net.with_flat_params(x[0, [0] * 5]).flat_params()[0],
     "ntk": lambda net, x: gffn.ntk(net, [[1, 0]], x)[0, 0, 0, 0],
     "ys": lambda net, x: gffn.gradient_norms(net, [[0, 0]], x)[0] / 2,
 }
@@ -75,7 +76,7 @@ def test_numbers_in_containers(net):
     assert net(pd.DataFrame({"a": [2**40], "b": [0]}))[0, 0] == 2.0**40
     assert jax.jit(lambda b: net({"a": np.array(2**40), "b": b}))(0)[0] == 2.0**40
     assert net([Decimal("1.5"), True]).tolist() == [11.5, 3]
-    assert np.isnan(net([np.ma.masked_equal([1, 2], 1)])).all()
+    assert np.isnan(net([[np.ma.masked_equal([1, 2], 1)]])).all()
     assert net(namedtuple("Row", "b a")(4, 1)).tolist() == OUTPUTS[0]
     nullable = XS.assign(b=pd.array([True, None, False]))
     assert_array_equal(net(nullable)[:, 0], [11, np.nan, 3])
@@ -92,6 +93,16 @@ def test_a_parameter_that_overflows_is_refused(key, weight, dtype):
         gffn.from_edges([("a", "y", weight)], dtype=dtype, key=key)
 
 
+def test_a_series_of_dropout_rates_is_a_dict(net):
+    rates = {"b": 0.5, "a": 0.25}
+    assert (
+        net.with_dropout(pd.Series(rates)).structure
+        == net.with_dropout(rates).structure
+    )
+    with pytest.raises(ValueError, match="one rate, or a dict"):
+        net.with_dropout([0.5])
+
+
 @pytest.mark.parametrize("make", TABLES)
 def test_tables_of_other_libraries_are_matched_by_name(net, make):
     table = make(XS.to_dict("list") | {"note": ["u", None, "w"], "list": [[1]] * 3})
@@ -106,9 +117,13 @@ def test_tables_of_other_libraries_are_matched_by_name(net, make):
         net(make({"a": [1], "c": [2]}))
 
 
-def test_polars_columns_and_lazy_tables(key):
+def test_columns_of_rarer_types_and_lazy_tables(key):
     single = gffn.from_edges([("a", "y", 2.0)], key=key)
     assert single(pl.Series("a", [1, 2])).tolist() == [[2], [4]]
+    wide = pl.Series([2**70], dtype=pl.Int128)
+    assert single(pl.DataFrame({"a": wide, "v": np.ones((1, 2))})) == 2.0**71
+    categories = pa.array([5, None]).dictionary_encode()
+    assert_array_equal(single(pa.table({"a": categories})), [[10], [np.nan]])
     with pytest.raises(TypeError, match="Collect it"):
         single(pl.LazyFrame({"a": [1]}))
 
@@ -149,9 +164,11 @@ def test_derivatives_pair_rows_by_label_and_columns_by_name(net, index):
     assert_array_equal(norms(net, xs, ys), norms(net, ARRAY, TARGETS))
 
 
-def test_a_pullback_takes_a_row_and_passes_through_jit(net):
+def test_a_pullback_takes_a_series_and_passes_through_jit(net):
     _, pullback = jax.jit(gffn.vjp)(net, ARRAY[0])
     assert pullback(YS.iloc[0])[1].tolist() == [5, 30]
+    _, pullback = gffn.vjp(net.with_outputs("z"), XS)
+    assert pullback(YS.z[::-1])[1][:, 0].tolist() == [2, 0, 4]
 
 
 @pytest.mark.parametrize(

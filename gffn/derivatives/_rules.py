@@ -100,10 +100,13 @@ class _Pullback(eqx.Module):
     rows: RowLabels | None = eqx.field(static=True)
 
     def __call__(self, y_bar: Any) -> tuple[Network, Array]:
-        if is_series(y_bar) and self.y.ndim == 1:  # the one example's row
-            row = read_outputs(self.blueprint, y_bar.to_frame().T, "`y_bar`")
-            y_bar = row.array[0]
-        given = read_outputs(self.blueprint, y_bar, "`y_bar`")
+        is_row = is_series(y_bar) and self.y.ndim == 1
+        array, rows = read_outputs(
+            self.blueprint, y_bar.to_frame().T if is_row else y_bar, "`y_bar`"
+        )
+        if is_series(y_bar):  # the only example's row, or the only output's column
+            array, rows = (array[0], None) if is_row else (array[:, None], rows)
+        given = Labelled(array, rows)
         return _pull_back(self.pullback, self.y, *paired(self.rows, "x", y_bar=given))
 
 

@@ -95,6 +95,8 @@ def _attributes(own: Attributes, defaults: Attributes, name: object) -> Attribut
         "position",
         "dropout",
     }:
+        if type(found[title]) in (int, bool):
+            continue
         value = _BOOLEANS.get(str(found[title]).strip().lower())
         value = _number(found[title], title, name) if value is None else value
         found[title] = int(value) if title == "size" and value % 1 == 0 else value
@@ -217,7 +219,7 @@ def _give_parameters(
 
 def _number(value: Any, field: str, name: object) -> float:
     try:
-        return as_floats(value, field).item()
+        return value if type(value) is float else as_floats(value, field).item()
     except (ValueError, TypeError):
         raise ValueError(
             f"A `{field}` of {name!r} is not a number: {value!r}."

@@ -18,6 +18,7 @@ from ..neurons import AbstractNeuron, Comparison, Noise, Shape, rule_comparisons
 from ._arrays import as_dtype, at_least_float32
 from ._data import as_inputs
 from ._network import Network
+from ._numbers import as_floats
 
 _EXAMPLES = 13
 _RUN_ONCE = {"xla_backend_optimization_level": 0}  # compiling is all the cost
@@ -62,7 +63,7 @@ def check_neuron(
     net = net.with_flat_params(w + 0.2 * noise(len(w)))
     if xs is None:
         xs = noise(_EXAMPLES, net.in_size) * np.linspace(0.3, 2, _EXAMPLES)[:, None]
-    xs = np.asarray(as_inputs(net.structure.blueprint, xs), dtype)
+    xs = as_floats(as_inputs(net.structure.blueprint, xs), "`xs`", dtype)
     xs = xs.reshape(math.prod(xs.shape[:-1]), net.in_size)
     # The single rules come first, since a wrong one spoils all that follows.
     for compare in (_compare_rules, _compare_sweeps):

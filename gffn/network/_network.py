@@ -11,11 +11,12 @@ from jaxtyping import Array, Float, PRNGKeyArray
 from ..graph import Graph, Name, as_name
 from ..neurons import Shape, evolve
 from . import _edits, _sharing
-from ._arrays import host, join, on_device, take
+from ._arrays import join, on_device, take
 from ._data import as_inputs, read_inputs
 from ._declare import Draft, declare, refill
 from ._edge_lists import as_edge_list
 from ._evaluate import values_at
+from ._numbers import as_floats
 from ._packed import AbstractPacked
 from ._parameters import node_entries, node_vertex, select
 from ._parse import as_neighbours, as_neuron, as_shape, parse
@@ -188,12 +189,12 @@ class Network(AbstractPacked):
     def with_flat_params(self, w: Float[Array | np.ndarray, " w"]) -> Self:
         """The network whose `flat_params()` is `w`."""
         count, places = len(self.structure.flat_positions), self.structure.flat_places
-        if np.shape(w) != (count,):
+        w = as_floats(w, "`w`", self.dtype)
+        if w.shape != (count,):
             raise ValueError(
                 f"The network has {count:,} trainable parameters, but got an array of "
-                f"shape {np.shape(w)}."
+                f"shape {w.shape}."
             )
-        w = host(w).astype(self.dtype)
         params = {name: on_device(take(w, own)) for name, own in places.items()}
         return evolve(self, params=params)
 

@@ -98,7 +98,7 @@ def _unpacked(values: Any) -> Any:
     if is_pandas(values):
         return _of_pandas(values)
     if isinstance(values, list | tuple) and any(
-        issubclass(kind, np.ma.MaskedArray) or is_pandas(kind)
+        issubclass(kind, (list, tuple, np.ma.MaskedArray)) or is_pandas(kind)
         for kind in set(map(type, values))
     ):
         if any(is_pandas(row) and has_labels(row.axes[-1]) for row in values):

@@ -8,8 +8,10 @@ import numpy as np
 from ..compiler import Blueprint, Kind
 from ..graph import Indices, Name, Ragged, check_ordered, components
 from ._arrays import join, take
+from ._numbers import as_floats
 from ._parameters import Layout, family_of, named_edges, node_entries, node_vertices
 from ._structure import FROZEN, Expanded, Structure
+from ._tables import as_dict
 
 
 def reshelve(net: Expanded, chosen: np.ndarray, shelf: int) -> Expanded:
@@ -123,13 +125,17 @@ def with_dropout(
     structure: Structure, rates: float | Mapping[Name, float]
 ) -> Structure:
     graph, dropout = structure.blueprint.graph, structure.blueprint.dropout.copy()
+    rates = as_dict(rates, "`rates`")
     if isinstance(rates, Mapping):
-        dropout[graph.indices([*rates])] = given = np.array([*rates.values()], float)
+        given = as_floats([*rates.values()], "`rates`")
+        dropout[graph.indices([*rates])] = given
     else:
         hidden = np.setdiff1d(
             np.arange(graph.n_inputs, len(dropout)), graph.output_indices
         )
-        dropout[hidden] = given = np.array([rates], float)
+        if (given := as_floats(rates, "`rates`")).ndim:
+            raise ValueError("`rates` must be one rate, or a dict of rates by name.")
+        dropout[hidden] = given
     if len(wrong := given[~((given >= 0) & (given < 1))]):
         raise ValueError(
             f"A dropout rate must be at least 0 and below 1, but got {wrong[0]}."

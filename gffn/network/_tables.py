@@ -36,10 +36,12 @@ def as_pandas(data: Any, what: str) -> Any:
     import pandas as pd
 
     def column(series: Any) -> np.ndarray:
-        array = series.to_numpy()
+        is_wide = series.dtype in (nw.Int128, nw.UInt128)  # NumPy has no such integers
+        array = (series.cast(nw.Float64) if is_wide else series).to_numpy()
         if array.ndim > 1:  # a vector in each cell
             return np.fromiter(array, object)
-        if array.dtype == object:  # among booleans or decimals, a null came as `None`
+        # A null comes as `None` among booleans, and as another value in Arrow's categories.
+        if series.null_count() and array.dtype.kind in "biufO":
             return np.where(series.is_null().to_numpy(), np.nan, array)
         return array
 
