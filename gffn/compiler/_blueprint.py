@@ -1,7 +1,7 @@
 """A network as it was declared, without its parameters."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -108,6 +108,31 @@ class Blueprint:
     def param_starts(self) -> Indices:
         """Where each vertex starts in the full vector, which omits no parameter."""
         return offsets(self.node_params)
+
+    @cached_property
+    def frozen(self) -> Indices:
+        """The entries of the full vector that are frozen in a network inside a neuron."""
+        found = [np.zeros(0, int)]
+        for kind, vertices in self.by_kind():
+            if isinstance(kind, Blueprint):
+                from_end = kind.frozen - kind.n_params()
+            else:
+                body, transfer = kind.body.skeleton, kind.transfer
+                from_end = np.append(body.frozen - body.n_params, transfer.frozen)
+                from_end -= transfer.n_params
+            found.append((self.param_starts[vertices + 1, None] + from_end).ravel())
+        return np.concatenate(found)
+
+    def without_dropout(self) -> "Blueprint":
+        kinds = [kind.without_dropout() for kind in self.kinds]
+        numbers = {kind: number for number, kind in enumerate(dict.fromkeys(kinds))}
+        kind_of = np.array([numbers[kind] for kind in kinds])[self.kind_of]
+        return replace(
+            self,
+            kinds=(*numbers,),
+            kind_of=kind_of,
+            dropout=np.zeros_like(self.dropout),
+        )
 
     def by_kind(self) -> "list[tuple[Kind | Blueprint, Indices]]":
         vertices = self.graph.n_inputs + np.arange(len(self.kind_of))

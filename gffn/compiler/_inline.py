@@ -6,13 +6,15 @@ a network.
 
 from dataclasses import dataclass, replace
 
+import equinox as eqx
+import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float
 
 from ..graph import Indices, Ragged, offsets, ranges
-from ..neurons import Concatenate
+from ..neurons import AutodiffNeuron, Concatenate
 from ._blueprint import Blueprint
-from ._kinds import Kind, classify
+from ._kinds import General, Kind, classify
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,9 +38,9 @@ class Atoms:
 def inline(blueprint: Blueprint) -> Atoms:
     graph, sizes = blueprint.graph, blueprint.sizes
     nested = {
-        id(kind): _sealed(inline(kind))
+        id(kind): _sealed(inline(kind)) if isinstance(kind, Blueprint) else _noisy(kind)
         for kind in blueprint.kinds
-        if isinstance(kind, Blueprint)
+        if isinstance(kind, Blueprint) or len(kind.dropout)
     }
     instances = [
         (vertex, nested[id(kind)])
@@ -63,9 +65,9 @@ def inline(blueprint: Blueprint) -> Atoms:
     numbers: dict[Kind, int] = {}
 
     def number(kinds: list) -> Indices:
-        """Each kind's place among all the atoms' kinds, and -1 for a network."""
+        """Each kind's place among all the atoms' kinds, and -1 if it has several atoms."""
         places = [
-            numbers.setdefault(kind, len(numbers)) if isinstance(kind, Kind) else -1
+            -1 if id(kind) in nested else numbers.setdefault(kind, len(numbers))
             for kind in kinds
         ]
         return np.array(places, np.int64)
@@ -89,6 +91,29 @@ def inline(blueprint: Blueprint) -> Atoms:
         ports=ports,
         exits=ports.take(graph.output_indices).values,
         dropout=1 - keep,
+    )
+
+
+def _noisy(kind: Kind) -> Atoms:
+    """A module whose networks have dropout, after an atom that draws it for them.
+
+    That atom's rows are ones, so dropout leaves its factors there for the module to read.
+    """
+    assert isinstance(kind.body, General)
+    fan_in, rates = kind.body.fan_in, kind.dropout
+    count = fan_in + len(rates)
+    return Atoms(
+        n_input_rows=fan_in,
+        kinds=[
+            classify(AutodiffNeuron(eqx.Partial(jnp.ones, len(rates))), ()).kind,
+            replace(kind, body=replace(kind.body, fan_in=count)),
+        ],
+        kind_of=np.arange(2),
+        sources=Ragged.of_lengths([0, count], np.arange(count)),
+        vertex_of=np.zeros(2, int),
+        ports=Ragged.of_lengths([kind.size], count + np.arange(kind.size)),
+        exits=count + np.arange(kind.size),
+        dropout=np.concatenate([np.zeros(fan_in), rates, np.zeros(kind.size)]),
     )
 
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple, TypeVar, cast
 
@@ -17,8 +17,10 @@ from ..neurons import (
     AbstractGeneralNeuron,
     AbstractNeuron,
     AbstractRoutingNeuron,
+    AutodiffNeuron,
     PerEdge,
     Shape,
+    dropout_in,
     evolve,
     transfer_of,
 )
@@ -105,6 +107,20 @@ class Kind:
     @cached_property
     def name(self) -> str:
         return type(self.body.skeleton.build()).__name__
+
+    @cached_property
+    def dropout(self) -> np.ndarray:
+        """The rates of the networks in its module; see `dropout_in`."""
+        neuron = self.body.skeleton.build()
+        return dropout_in(neuron if isinstance(neuron, AutodiffNeuron) else None)
+
+    def without_dropout(self) -> "Kind":
+        if not len(self.dropout):
+            return self
+        slots = self.body.skeleton.slots
+        abstract = [jax.ShapeDtypeStruct(slot.shape, np.float32) for slot in slots]
+        neuron = eqx.nn.inference_mode(self.body.skeleton.build(abstract))
+        return replace(self, body=replace(self.body, skeleton=Skeleton.of(neuron)[0]))
 
     def n_params(self, fan_in: Count) -> Count:
         if isinstance(self.body, Family):

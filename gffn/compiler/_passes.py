@@ -16,7 +16,7 @@ def circuit_of(blueprint: Blueprint) -> Circuit:
     """Inlines nested networks, finds the levels, and lays out rows and columns."""
     if "circuit" not in blueprint.compiled:
         atoms = inline(blueprint)
-        if any(isinstance(kind, Blueprint) for kind in blueprint.kinds):
+        if any(isinstance(k, Blueprint) or len(k.dropout) for k in blueprint.kinds):
             level = levels(atoms)
         else:
             level = blueprint.graph.layer_of[atoms.vertex_of] - 1

@@ -10,7 +10,8 @@ import equinox as eqx
 import jax
 import numpy as np
 
-from ..graph import digest
+from ..graph import Indices, digest, offsets, ranges
+from ..neurons import networks_in
 
 
 class Slot(NamedTuple):
@@ -75,6 +76,14 @@ class Skeleton:
     @cached_property
     def n_params(self) -> int:
         return sum(slot.size for slot in self.slots)
+
+    @cached_property
+    def frozen(self) -> Indices:
+        """The places, among its parameters, of those frozen in the networks it holds."""
+        sizes = np.array([slot.size for slot in self.slots], int)
+        networks = networks_in(self.build(range(len(sizes))))
+        slots = np.array(jax.tree.leaves([net.frozen for net in networks]), int)
+        return ranges(offsets(sizes)[slots], sizes[slots])
 
     def build(self, arrays: Iterable[object] | None = None) -> Any:
         """The module again, with `None` for its parameters if none are given."""

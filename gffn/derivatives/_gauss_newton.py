@@ -13,7 +13,13 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float
 
-from ..network import Network, as_numbers, at_least_float32, result_dtype
+from ..network import (
+    Network,
+    as_numbers,
+    at_least_float32,
+    jit_per_structure,
+    result_dtype,
+)
 from ._chain import take_last
 from ._examples import factor_chunk, jacobian_chunk, weighted_examples
 from ._factors import Layer, LayerFactors
@@ -174,7 +180,7 @@ def gauss_newton_product(
     return _product(net, xs, as_numbers(v, "`v`"), weights)
 
 
-@jax.jit
+@jit_per_structure
 def _product(net: Network, xs: Array, v: Array, weights: Any) -> Array:
     v, w = net.with_flat_params(v).flat_params(), net.flat_params()
     y, linear = jax.linearize(lambda w: net.with_flat_params(w)(xs), w)

@@ -13,7 +13,7 @@ from jaxtyping import Array, Float
 
 from ..engine import Point, default_device, linearise, matmul_precision, route
 from ..graph import Indices
-from ..network import Network, point_of
+from ..network import Network, jit_per_structure, point_of
 from ._chain import Sensitivities, run, take_last
 from ._factors import Factoring, LayerFactors
 from ._orders import Order, Planner
@@ -38,7 +38,7 @@ def compiled(function: Callable) -> Callable:
     Its products are exact, and a sharded batch is left to XLA's partitioner.
     """
 
-    @partial(jax.jit, static_argnums=(3, 4))
+    @partial(jit_per_structure, static_argnums=(3, 4))
     def derivative(net: Network, x: Array, arrays: Any, rest: Any, tree: Any) -> Any:
         def call(net: Network, x: Array, arrays: Any) -> Any:
             return function(net, x, *tree.unflatten(eqx.combine(arrays, rest)))

@@ -1,7 +1,6 @@
 """The direct method and back-propagation, called by name."""
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import equinox as eqx
@@ -17,6 +16,7 @@ from ..network import (
     at_least_float32,
     is_series,
     is_traced,
+    jit_per_structure,
     paired,
     read_inputs,
     read_outputs,
@@ -64,7 +64,7 @@ def jvp(
     return _jvp(net, x, {k: v for k, v in dots.items() if v is not None}, x_dot, key)
 
 
-@jax.jit
+@jit_per_structure
 def _jvp(net: Network, x: Array, dots: dict, x_dot: Array | None, key: Any) -> Any:
     def moved(params: dict, own_x: Array | None) -> Array:
         own = evolve(net, params=net.params | params)
@@ -87,7 +87,11 @@ def vjp(
     `y_bar` has the shape of `y`, or is a dict or table that names the outputs.
     """
     x, rows = float_inputs(net, x)
-    y, pullback = _vjp(net, x, key, is_traced(x, *jax.tree.leaves(net)))
+    if is_traced(x, *jax.tree.leaves(net)):
+        y, pullback = _vjp(net, x, key)
+    else:
+        # Between two programs, handing over all rows takes longer than recomputing them.
+        y, pullback = net(x, key=key), jax.tree_util.Partial(_from_inputs, net, x, key)
     return y, _Pullback(pullback, y, net.structure.blueprint, rows)
 
 
@@ -110,20 +114,23 @@ class _Pullback(eqx.Module):
         return _pull_back(self.pullback, self.y, *paired(self.rows, "x", y_bar=given))
 
 
-@partial(jax.jit, static_argnums=3)
-def _vjp(net: Network, x: Array, key: Any, stores: bool) -> Any:
-    def apply(net: Network, x: Array) -> Array:
-        return net(x, key=key)
-
-    # Between two programs, handing over all rows takes longer than computing them again.
-    return jax.vjp(
-        apply if stores else jax.checkpoint(apply, prevent_cse=False), net, x
-    )
+def _vjp(net: Network, x: Array, key: Any) -> tuple[Array, Callable]:
+    return jax.vjp(lambda net, x: net(x, key=key), net, x)
 
 
-@jax.jit
+def _from_inputs(net: Network, *arguments: Any) -> tuple[Network, Array]:
+    params, frozen, x_bar = _cotangents(net, *arguments)
+    return evolve(net, params=params, frozen=frozen), x_bar
+
+
+@jit_per_structure
+def _cotangents(net: Network, x: Array, key: Any, y_bar: Array) -> tuple:
+    net_bar, x_bar = _vjp(net, x, key)[1](y_bar)
+    return net_bar.params, net_bar.frozen, x_bar
+
+
 def _pull_back(pullback: Callable, y: Array, y_bar: Any) -> tuple[Network, Array]:
-    y_bar = jnp.asarray(y_bar, y.dtype)
+    y_bar = y_bar if y_bar.dtype == y.dtype else y_bar.astype(y.dtype)
     if y_bar.shape != y.shape:
         raise ValueError(f"`y_bar` must have shape {y.shape}, but has {y_bar.shape}.")
     return pullback(y_bar)

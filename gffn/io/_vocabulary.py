@@ -12,7 +12,7 @@ import jax.numpy as jnp
 
 from .. import neurons
 from ..graph import listing
-from ..network import Network
+from ..network import Inference, Network
 from ..neurons import RADIAL, TRANSFERS, Transfer
 from . import _evolved
 
@@ -76,6 +76,7 @@ def built_ins() -> dict[str, Any]:
         **table,
         **{transfer.name: transfer for transfer in transfers},
         "gffn.Network": Network,
+        "gffn.Inference": Inference,
         "equinox.BoundMethod": _BOUND_METHOD,
         "equinox.nn.MLP.final_activation": mlp_defaults["final_activation"].default,
     }

@@ -19,6 +19,7 @@ from ._edge_lists import as_edge_list as as_edge_list
 from ._evaluate import point_of as point_of
 from ._evaluate import result_dtype as result_dtype
 from ._from_data import init_from_data as init_from_data
+from ._inference import Inference as Inference
 from ._model import free as free
 from ._model import share as share
 from ._network import Network as Network
@@ -26,6 +27,7 @@ from ._numbers import as_floats as as_floats
 from ._numbers import as_numbers as as_numbers
 from ._optimiser_state import carry_state as carry_state
 from ._parameters import weight_entries as weight_entries
+from ._programs import jit_per_structure as jit_per_structure
 from ._structure import FROZEN as FROZEN
 from ._structure import Expanded as Expanded
 from ._structure import Structure as Structure

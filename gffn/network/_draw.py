@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import jax.random as jr
@@ -15,6 +14,7 @@ from ..graph import Indices, Ragged, offsets
 from ..neurons import AbstractEdgewiseNeuron, Draw, evolve
 from ._arrays import at_least_float32, host, is_traced, join, put, repeat, segment_sums
 from ._parameters import summed_weights
+from ._programs import jit_latest
 
 # However deep a network is, its units mix their inputs as much as this many random
 # levels would.
@@ -54,12 +54,12 @@ def _keeping(drawn: Any, given: Any, known: np.ndarray, dtype: DTypeLike) -> Any
     return put(drawn, kept, given[kept].astype(dtype)) if len(kept) else drawn
 
 
-@eqx.filter_jit
+@jit_latest
 def _normal(key: PRNGKeyArray, count: int, dtype: DTypeLike) -> Any:
     return jr.normal(jr.fold_in(key, 0), (count,), dtype)
 
 
-@eqx.filter_jit
+@jit_latest
 def _general(
     body: General, count: int, dtype: DTypeLike, key: Any, stream: Any
 ) -> dict:
@@ -175,7 +175,7 @@ def _terms(neuron: AbstractEdgewiseNeuron, x: Any) -> Any:
     return _compiled_terms(neuron, x)
 
 
-@eqx.filter_jit
+@jit_latest
 def _compiled_terms(neuron: AbstractEdgewiseNeuron, x: Any) -> Any:
     """One program, where each of the term's operations would else have its own."""
     return jnp.broadcast_to(neuron.term(x), x.shape)

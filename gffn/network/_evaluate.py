@@ -11,9 +11,10 @@ import numpy as np
 from jaxtyping import Array, PRNGKeyArray
 
 from ..engine import Point, evaluate, route
-from ..neurons import evolve
+from ..neurons import Drawn, evolve
 from ._arrays import at_least_float32
 from ._packed import AbstractPacked
+from ._programs import jit_per_structure
 
 
 def result_dtype(net: AbstractPacked, x: Array) -> np.dtype:
@@ -35,15 +36,20 @@ def point_of(
     net = evolve(net, frozen=jax.lax.stop_gradient(net.frozen))
     columns = [jnp.asarray(column).astype(working) for column in net._columns()]
     x = x.reshape(math.prod(x.shape[:-1]), x.shape[-1]).astype(working)
-    rates = net.structure.circuit.dropout
-    if key is None or not rates.any():
+    if isinstance(net.inference, Drawn):
+        scale = jnp.pad(
+            net.inference.factors.astype(working), (0, 1), constant_values=1
+        )
+        scale = jnp.broadcast_to(scale, (x.shape[0], len(scale)))
+    elif key is not None and (rates := net.dropout_rates()).any():
+        keep = np.append(1 - rates, 1).astype(working)[None]
+        scale = jr.bernoulli(key, keep, (x.shape[0], keep.size)).astype(working) / keep
+    else:
         return Point(columns, x, None), dtype
-    keep = np.append(1 - rates, 1).astype(working)[None]
-    scale = jr.bernoulli(key, keep, (x.shape[0], keep.size)).astype(working) / keep
     return Point(columns, x * scale[:, : x.shape[1]], scale), dtype
 
 
-@partial(jax.jit, static_argnums=3)
+@partial(jit_per_structure, static_argnums=3)
 @jax.named_scope("gffn.Network")
 def values_at(
     net: AbstractPacked,

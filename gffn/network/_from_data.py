@@ -61,7 +61,7 @@ def init_from_data(net: Network, xs: Any, *, key: PRNGKeyArray) -> Network:
                 place = places[field]
                 values[place] = np.where(is_open[place], new, values[place])
             is_open[own] = False
-        net = Network.of_expanded(Expanded(structure, values))
+        net = net.successor(Expanded(structure, values))
     return net
 
 

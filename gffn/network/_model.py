@@ -44,7 +44,7 @@ def free(net: Network, node: Name) -> Network:
         shapes={node: net.shape(node)},
         stands_for=np.insert(before, count, vertex),
     )
-    return Network.of_draft(draft, net.dtype, None)
+    return net.successor(draft)
 
 
 def share(
@@ -89,4 +89,4 @@ def share(
         )
     origin = old.find(graph.names)
     draft = rewire(net.expanded(), graph, origin, neurons=neurons, shapes={name: shape})
-    return Network.of_draft(draft, net.dtype, None)
+    return net.successor(draft)

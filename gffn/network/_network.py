@@ -13,9 +13,10 @@ from ..neurons import Shape, evolve
 from . import _edits, _sharing
 from ._arrays import join, on_device, take
 from ._data import as_inputs, read_inputs
-from ._declare import Draft, declare, refill
+from ._declare import declare, refill
 from ._edge_lists import as_edge_list
 from ._evaluate import values_at
+from ._inference import InferenceField
 from ._numbers import as_floats
 from ._packed import AbstractPacked
 from ._parameters import node_entries, node_vertex, select
@@ -62,6 +63,8 @@ class Network(AbstractPacked):
     params: dict[str, Array]
     frozen: dict[str, Array]
     structure: Structure = eqx.field(static=True, repr=False)
+    inference: Any = InferenceField()
+    """True once `eqx.nn.inference_mode` has turned dropout off. It is not a leaf."""
 
     def __init__(
         self,
@@ -75,6 +78,7 @@ class Network(AbstractPacked):
         draft = declare(parse(inputs, nodes, outputs))
         self.structure, columns = draft.complete(dtype, key)
         self.params, self.frozen = self.structure.store(columns)
+        self.inference = False
 
     # Evaluation
 
@@ -87,7 +91,7 @@ class Network(AbstractPacked):
 
         - `x`: an array of shape `[..., inputs]`, with the inputs flattened and joined
           in order; or a dict or a table, which is matched by name.
-        - `key`: turns dropout on.
+        - `key`: turns dropout on, unless the network is in `eqx.nn.inference_mode`.
 
         **Returns:** the outputs, flattened and joined in order, as `[..., outputs]`.
         """
@@ -245,15 +249,15 @@ class Network(AbstractPacked):
         self, shelf: int, nodes: Any, edges: Any = None, fields: Any = None
     ) -> Self:
         chosen = select(self.structure.blueprint, nodes, edges, fields)
-        return self.of_expanded(_sharing.reshelve(self.expanded(), chosen, shelf))
+        return self.successor(_sharing.reshelve(self.expanded(), chosen, shelf))
 
     def tie(self, *groups: Iterable[Name]) -> Self:
         """Makes the nodes of each group use one set of parameters: its first node's."""
-        return self.of_expanded(_sharing.tie_nodes(self.expanded(), groups))
+        return self.successor(_sharing.tie_nodes(self.expanded(), groups))
 
     def tie_edges(self, *groups: Any) -> Self:
         """Makes the edges of each group use one set of parameters: its first edge's."""
-        return self.of_expanded(_sharing.tie_edges(self.expanded(), groups))
+        return self.successor(_sharing.tie_edges(self.expanded(), groups))
 
     def with_dropout(self, rates: float | Mapping[Any, float]) -> Self:
         """Sets one rate for all hidden nodes, or rates for named nodes and inputs.
@@ -273,7 +277,7 @@ class Network(AbstractPacked):
             return self._written(values)
         origin = np.arange(len(graph.names))
         draft = rewire(self.expanded(), graph, origin, neurons={name: new})
-        return self._edited(draft, key)
+        return self.successor(draft, key)
 
     def add_node(
         self,
@@ -289,7 +293,7 @@ class Network(AbstractPacked):
         edges = [(source, name) for source in as_neighbours(name, predecessors)]
         edges += [(name, target) for target in as_neighbours(name, successors)]
         neurons = {name: as_neuron(name, neuron)}
-        return self._edited(
+        return self.successor(
             _edits.add(self.expanded(), {}, neurons, as_edge_list(edges)), key
         )
 
@@ -306,7 +310,7 @@ class Network(AbstractPacked):
         edges = as_edge_list(
             [(name, target) for target in as_neighbours(name, successors)]
         )
-        return self._edited(_edits.add(self.expanded(), shapes, {}, edges), key)
+        return self.successor(_edits.add(self.expanded(), shapes, {}, edges), key)
 
     def add_edges(self, edges: Any, *, key: PRNGKeyArray | None = None) -> Self:
         """Adds edges, given as for `from_edges`, each last among its target's.
@@ -314,34 +318,36 @@ class Network(AbstractPacked):
         Unless it is given, the weight of an edge into a sum is 0, which leaves the
         function unchanged. Other new parameters are drawn with `key`.
         """
-        return self._edited(
+        return self.successor(
             _edits.add(self.expanded(), {}, {}, as_edge_list(edges)), key
         )
 
     def remove_nodes(self, names: Names) -> Self:
         """Removes nodes or inputs with their edges."""
-        return self._edited(_edits.remove(self.expanded(), names, []))
+        return self.successor(_edits.remove(self.expanded(), names, []))
 
     def remove_edges(self, edges: Any) -> Self:
         """Removes edges. A node that loses all its predecessors becomes a constant."""
-        return self._edited(_edits.remove(self.expanded(), [], edges))
+        return self.successor(_edits.remove(self.expanded(), [], edges))
 
     def prune(
         self, below: float | None = None, *, fraction: float | None = None
     ) -> Self:
-        """Removes edges whose weights are all `below` a magnitude, or the weakest `fraction`.
+        """Removes the edges whose effect is `below` a size, or the weakest `fraction`.
+
+        An edge's effect is the most that it adds to a unit's sum for an input between -1
+        and 1: for a perceptron, its largest weight. Edges stay if they have no weight, or
+        if a zero would still count, as in a mean or a product. A `fraction` spares the
+        strongest path to each output.
 
         `net.subnetwork(net.outputs)` then drops the nodes that reach no output.
         """
-        return self._edited(_edits.prune(self.expanded(), below, fraction))
+        return self.successor(_edits.prune(self.expanded(), below, fraction))
 
     def with_outputs(self, names: Names) -> Self:
         """The same graph with other outputs."""
-        return self._edited(_edits.with_outputs(self.expanded(), names, trim=False))
+        return self.successor(_edits.with_outputs(self.expanded(), names, trim=False))
 
     def subnetwork(self, outputs: Names) -> Self:
         """These nodes as outputs, with only the nodes that feed them. All inputs stay."""
-        return self._edited(_edits.with_outputs(self.expanded(), outputs, trim=True))
-
-    def _edited(self, draft: Draft, key: PRNGKeyArray | None = None) -> Self:
-        return self.of_draft(draft, self.dtype, key)
+        return self.successor(_edits.with_outputs(self.expanded(), outputs, trim=True))

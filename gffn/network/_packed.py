@@ -11,25 +11,32 @@ from jaxtyping import Array, PRNGKeyArray
 
 from ..compiler import Blueprint
 from ..graph import Indices
-from ..neurons import AbstractCopyable, evolve
+from ..neurons import AbstractNetwork, evolve
 from ._arrays import as_dtype, join, on_device, put, take
 from ._declare import Draft
+from ._inference import Inference
 from ._structure import FROZEN, Expanded, Leaf, Structure
 
 
-class AbstractPacked(AbstractCopyable):
+class AbstractPacked(AbstractNetwork):
     """Converts between a network's leaves and the other forms of its parameters."""
 
     params: eqx.AbstractVar[dict[str, Array]]
-    frozen: eqx.AbstractVar[dict[str, Array]]
     structure: eqx.AbstractVar[Structure]
 
     @classmethod
-    def _of_columns(cls, structure: Structure, columns: list[Any]) -> Self:
-        params, frozen = structure.store(columns)
+    def of_fields(
+        cls, structure: Structure, params: dict, frozen: dict, inference: Any
+    ) -> Self:
         net = object.__new__(cls)
-        vars(net).update(params=params, frozen=frozen, structure=structure)
+        vars(net).update(
+            params=params, frozen=frozen, inference=inference, structure=structure
+        )
         return net
+
+    @classmethod
+    def _of_columns(cls, structure: Structure, columns: list[Any]) -> Self:
+        return cls.of_fields(structure, *structure.store(columns), Inference())
 
     @classmethod
     def of_draft(
@@ -40,6 +47,16 @@ class AbstractPacked(AbstractCopyable):
     @classmethod
     def of_expanded(cls, net: Expanded) -> Self:
         return cls._of_columns(net.structure, net.structure.to_columns(net.values))
+
+    def successor(self, net: Draft | Expanded, key: PRNGKeyArray | None = None) -> Self:
+        """What an edit has made of this network, with its dtype and its mode."""
+        is_draft = isinstance(net, Draft)
+        new = self.of_draft(net, self.dtype, key) if is_draft else self.of_expanded(net)
+        return evolve(new, inference=self.inference)
+
+    def dropout_rates(self) -> np.ndarray:
+        rates = self.structure.circuit.dropout
+        return np.zeros_like(rates) if self.inference else rates
 
     @property
     def dtype(self) -> np.dtype:
@@ -58,7 +75,7 @@ class AbstractPacked(AbstractCopyable):
         return array
 
     def _columns(self) -> list[Any]:
-        return self.structure.columns(self._array)
+        return self.structure.columns(self._array, self.dtype)
 
     def expanded(self) -> Expanded:
         structure = self.structure
@@ -82,4 +99,4 @@ class AbstractPacked(AbstractCopyable):
         kind = blueprint.kind_at(vertex)
         if not isinstance(kind, Blueprint):
             return kind.neuron(values, int(blueprint.fan_in[vertex]), on_device)
-        return self.of_expanded(Expanded(self.structure.nested(vertex, kind), values))
+        return self.successor(Expanded(self.structure.nested(vertex, kind), values))

@@ -1,6 +1,7 @@
 """Reads the dicts with which users declare a network."""
 
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from typing import Any
 
 import equinox as eqx
@@ -10,11 +11,16 @@ from ..graph import Graph, Name, Ragged, as_name, check_ordered, listing
 from ..neurons import AbstractNeuron, AutodiffNeuron, Shape
 from ._declare import Declaration, Neuron, blaming
 from ._packed import AbstractPacked
+from ._structure import Expanded
 
 
 def as_neuron(name: Name, neuron: object) -> Neuron:
     if isinstance(neuron, AbstractPacked):
-        return neuron.expanded()
+        structure, values = neuron.expanded()
+        if neuron.inference:
+            blueprint = structure.blueprint.without_dropout()
+            structure = replace(structure, blueprint=blueprint)
+        return Expanded(structure, values)
     if isinstance(neuron, AbstractNeuron):
         return neuron
     if isinstance(neuron, eqx.Module) and callable(neuron):

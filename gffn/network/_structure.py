@@ -18,6 +18,7 @@ from jax.typing import DTypeLike
 from ..compiler import Blueprint, Circuit, circuit_of
 from ..graph import Indices, Ragged, digest, offsets
 from ._arrays import join, on_device, take
+from ._programs import Programs, programs_of
 
 FROZEN = -1
 
@@ -46,6 +47,14 @@ class Structure:
     """For each entry of the full vector, the first entry that it is tied to."""
     shelf: Indices | None = None
     """For each entry: 0, `FROZEN`, or the number of a group that has its own leaves."""
+
+    def __post_init__(self) -> None:
+        # A network inside a neuron gives its frozen parameters no gradient, whatever
+        # this one says, so here too they are always frozen.
+        if len(frozen := self.blueprint.frozen):
+            owners = self.owners()
+            shelf = np.where(np.isin(owners, owners[frozen]), FROZEN, self.shelves())
+            object.__setattr__(self, "shelf", shelf)
 
     @staticmethod
     def of(blueprint: Blueprint, label: Indices, shelf: Indices) -> "Structure":
@@ -89,6 +98,10 @@ class Structure:
     def circuit(self) -> Circuit:
         return circuit_of(self.blueprint)
 
+    @cached_property
+    def programs(self) -> Programs:
+        return programs_of(self)
+
     @property
     def is_plain(self) -> bool:
         return self.owner is None and self.shelf is None
@@ -126,15 +139,18 @@ class Structure:
 
     @cached_property
     def leaves(self) -> list[Leaf]:
+        """None is empty, since Orbax cannot save an empty array."""
         columns = self.circuit.columns
         if self.is_plain:
             return [
-                Leaf(c.name, i, 0, slice(None), c.size) for i, c in enumerate(columns)
+                Leaf(column.name, number, 0, slice(None), column.size)
+                for number, column in enumerate(columns)
+                if column.size
             ]
         leaves, owners, shelves = [], self.owners(), self.shelves()
         for number, positions in enumerate(self.circuit.positions):
             owned, shelf = owners[positions] == positions, shelves[positions]
-            for own in np.unique(shelf[owned]).tolist() if len(shelf) else [0]:
+            for own in np.unique(shelf[owned]).tolist():
                 name = columns[number].name + (f"/{own}" if own > 0 else "")
                 entries = np.flatnonzero(owned & (shelf == own))
                 leaves.append(Leaf(name, number, own, entries, len(entries)))
@@ -198,23 +214,23 @@ class Structure:
     def _sources(self) -> list[tuple[list[Leaf], Indices | None]]:
         """For each column the leaves that it draws on, and its places in them, joined."""
         if self.is_plain:
-            return [([leaf], None) for leaf in self.leaves]
+            held = {leaf.column: [leaf] for leaf in self.leaves}
+            return [(held.get(c, []), None) for c in range(len(self.circuit.columns))]
         sources = []
-        for number, positions in enumerate(self.circuit.positions):
+        for positions in self.circuit.positions:
             leaves, place, start = [], np.empty(len(positions), np.int32), 0
             for leaf, which, entries in self.locate(positions):
                 leaves.append(leaf)
                 place[which], start = start + entries, start + leaf.size
             in_order = np.array_equal(place, np.arange(start))
-            leaves = leaves or [leaf for leaf in self.leaves if leaf.column == number]
             sources.append((leaves, None if in_order else place))
         return sources
 
-    def columns(self, array_of: Callable[[Leaf], Any]) -> list[Any]:
+    def columns(self, array_of: Callable[[Leaf], Any], dtype: DTypeLike) -> list[Any]:
         columns = []
         for leaves, source in self._sources:
             parts = [*map(array_of, leaves)]
-            column = parts[0] if len(parts) == 1 else join(parts, parts[0].dtype)
+            column = parts[0] if len(parts) == 1 else join(parts, dtype)
             columns.append(column if source is None else take(column, source))
         return columns
 

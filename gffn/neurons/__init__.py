@@ -15,6 +15,10 @@ from ._comparisons import Comparison as Comparison
 from ._comparisons import Noise as Noise
 from ._comparisons import WrongRuleError as WrongRuleError
 from ._comparisons import rule_comparisons as rule_comparisons
+from ._inner import AbstractNetwork as AbstractNetwork
+from ._inner import Drawn as Drawn
+from ._inner import dropout_in as dropout_in
+from ._inner import networks_in as networks_in
 from ._module import AbstractCopyable as AbstractCopyable
 from ._module import evolve as evolve
 from ._parameter_free import Add as Add

@@ -11,6 +11,7 @@ import numpy as np
 from jaxtyping import Array
 
 from ._base import AbstractGeneralNeuron, Shape
+from ._inner import with_drawn
 from ._module import evolve
 
 
@@ -37,7 +38,8 @@ class AutodiffNeuron(AbstractGeneralNeuron):
     The module gets one example: one array for each predecessor, in that predecessor's
     shape. It returns one array of any shape; a scalar becomes a vector of size 1. Its
     floating-point arrays are the neuron's parameters, in the order of its leaves.
-    It gets neither a key nor a state.
+    It gets neither a key nor a state. A `Network` in it keeps its frozen parameters and
+    its dropout all the same.
 
     >>> import gffn
     >>> gate = AutodiffNeuron(lambda a, b: a * jax.nn.sigmoid(b))
@@ -66,7 +68,10 @@ class AutodiffNeuron(AbstractGeneralNeuron):
 
         def one(x: Array) -> Array:
             spans = zip(starts, starts[1:], self.input_shapes, strict=False)
-            y = module(*(x[start:stop].reshape(shape) for start, stop, shape in spans))
+            # After the inputs the compiler sends the dropout of the module's networks.
+            factors = jax.lax.stop_gradient(x[starts[-1] :])
+            own = with_drawn(module, factors) if len(factors) else module
+            y = own(*(x[start:stop].reshape(shape) for start, stop, shape in spans))
             if not eqx.is_array_like(y) or jnp.iscomplexobj(y):
                 raise TypeError(
                     "Its module must return one real array, but returns "
