@@ -270,16 +270,14 @@ def test_an_optimiser_may_jit_the_loss_of_tiles():
         assert_same(fit(optimizer=own).net, fit(optimizer=optax.sgd(1.0)).net)
 
 
-def test_tiles_have_their_own_dropout_and_add_up_in_float32(float32):
+def test_tiles_have_their_own_dropout(float32):
     def loss(params, tile, key):
-        return params * 2e-4 * jr.uniform(key)
+        return params * jr.uniform(key)
 
     ones = jnp.ones((20_000, 1))
     batch, shape = Examples(ones, ones, ones, len(ones)), (10_000, 2)
     mean = partial(mean_over_tiles, jax.tree_util.Partial(loss))
-    # Each tile's share is about 1e-8, which is 0 in float16.
-    both = jax.value_and_grad(mean)(jnp.float16(1), batch, KEY, shape)
-    assert_allclose(np.array(both, float), 1e-4, rtol=0.02)
+    assert_allclose(jax.value_and_grad(mean)(1.0, batch, KEY, shape), 0.5, rtol=0.02)
 
 
 def test_tables_and_dicts_are_matched_by_name():

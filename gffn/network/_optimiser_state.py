@@ -1,23 +1,53 @@
 """Carries an optimiser's state across an edit."""
 
-from typing import TYPE_CHECKING, TypeVar, cast
+import math
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 import jax
 import numpy as np
 
-from ..graph import Indices
+from ..graph import Indices, offsets
 from ..neurons import evolve
 from ._correspondence import correspondence
 from ._network import Network
+from ._node_arrays import (
+    NodeArrays,
+    by_node,
+    cut,
+    is_by_node,
+    is_network,
+    map_networks,
+    shapes_in,
+)
 from ._structure import FROZEN, Leaf
 
 if TYPE_CHECKING:
     import optax
 
-State = TypeVar("State")
+
+class Offsets(NamedTuple):
+    """How far the point where training goes on lies from the network that `fit` gave.
+
+    Where the two can differ, this follows the optimiser's state as one more link.
+    """
+
+    params: Any
 
 
-def carry_state(
+def with_offsets(state: Any, own: Offsets | None) -> Any:
+    if own is None:
+        return state
+    is_chain = type(state) is tuple and len(state) > 1
+    return (*state, own) if is_chain else (state, own)
+
+
+def without_offsets(state: Any) -> tuple[Any, Offsets | None]:
+    if type(state) is tuple and state and isinstance(state[-1], Offsets):
+        return state[0] if len(state) == 2 else state[:-1], state[-1]
+    return state, None
+
+
+def carry_state[State](
     state: State, net: Network, optimizer: "optax.GradientTransformation"
 ) -> State:
     """An Optax state for the edited `net`, from its `state` before the edits.
@@ -30,47 +60,96 @@ def carry_state(
     """
     if not isinstance(net, Network):
         raise TypeError("The arguments are `carry_state(state, net, optimizer)`.")
-    parts, treedef = jax.tree.flatten(state, _is_network)
-    before = next(filter(_is_network, parts), None)
+    own, gaps = without_offsets(state)
+    before = next(filter(is_network, jax.tree.leaves(state, is_network)), None)
     if before is not None and not jax.tree.leaves(before.frozen):
         net = evolve(net, frozen=dict.fromkeys(net.frozen))
-    start = optimizer.init(cast("optax.Params", net))
-    fresh, fresh_treedef = jax.tree.flatten(start, _is_network)
-    if fresh_treedef != treedef or [*map(_is_network, parts)] != [
-        *map(_is_network, fresh)
-    ]:
+    params: Any = by_node(net) if is_by_node(own) else net
+    if gaps is None:
+        return carried(state, optimizer.init(params))
+    dtype = jax.tree.leaves(gaps)[0].dtype
+    zeros = jax.tree.map(lambda array: np.zeros(array.shape, dtype), net)
+    params = jax.tree.map(lambda array: array.astype(dtype), params)
+    # Lookahead has two sets of parameters, and so two networks of offsets.
+    fresh = optimizer.init(map_networks(lambda _: params, gaps.params))
+    return carried(state, with_offsets(fresh, map_networks(lambda _: zeros, gaps)))
+
+
+def carried(state: Any, fresh: Any) -> Any:
+    """`fresh`, with all that `state` knows. The networks in either may be cut by node."""
+    parts, treedef = jax.tree.flatten(state, is_network)
+    blanks, fresh_treedef = jax.tree.flatten(fresh, is_network)
+    places = [*map(is_network, parts)]
+    if fresh_treedef != treedef or places != [*map(is_network, blanks)]:
         raise ValueError("`state` does not come from this `optimizer` on a network.")
-    if before is None:  # plain SGD, say
+    if not any(places):  # plain SGD, say
         return state
-    old, new = before.structure.blueprint, net.structure.blueprint
+    old, new = (own[places.index(True)].structure.blueprint for own in (parts, blanks))
     source = correspondence(old, new, old.graph.find(new.graph.names))
     moved = (
-        _move(part, blank, source) if _is_network(part) else part
-        for part, blank in zip(parts, fresh, strict=True)
+        _move(part, blank, source) if is_network(part) else part
+        for part, blank in zip(parts, blanks, strict=True)
     )
     return jax.tree.unflatten(treedef, moved)
 
 
-def _is_network(part: object) -> bool:
-    return isinstance(part, Network)
-
-
 def _entrywise(moment: Network, leaf: Leaf) -> np.ndarray | None:
     """A leaf's moment, if it has one for each entry. L-BFGS stacks several."""
-    array = None if leaf.shelf == FROZEN else moment.params[leaf.name]
-    fits = getattr(array, "shape", ())[-1:] == (leaf.size,)
-    return np.asarray(array) if fits else None
+    own: Any = None if leaf.shelf == FROZEN else moment.params[leaf.name]
+    if not isinstance(own, NodeArrays):
+        fits = getattr(own, "shape", ())[-1:] == (leaf.size,)
+        return np.asarray(own) if fits else None
+    parts = []
+    for array, shape in zip(own.arrays, shapes_in(moment.structure, leaf), strict=True):
+        stacked = getattr(array, "ndim", -1) - len(shape)
+        if stacked < 0 or array.shape[stacked:] != shape:
+            return None
+        parts.append(np.reshape(array, (*array.shape[:stacked], math.prod(shape))))
+    is_even = len({part.shape[:-1] for part in parts}) == 1
+    return np.concatenate(parts, -1) if is_even else None
+
+
+def _first_positions(net: Network, leaf: Leaf) -> Indices:
+    """Where each node's array starts in the full vector."""
+    starts = offsets([*map(math.prod, shapes_in(net.structure, leaf))])[:-1]
+    return net.structure.positions_of(leaf)[starts[: leaf.size]]
+
+
+def _move_whole(moment: Network, fresh: Network, leaf: Leaf, source: Indices) -> Any:
+    """Moves statistics of whole arrays, such as norms, where their shapes still fit."""
+    known = {
+        int(position): array
+        for old in moment.structure.trainable
+        if isinstance(own := moment.params[old.name], NodeArrays)
+        for position, array in zip(
+            _first_positions(moment, old), own.arrays, strict=False
+        )
+    }
+
+    def outline(part: Any) -> Any:
+        return jax.tree.structure(part), [*map(np.shape, jax.tree.leaves(part))]
+
+    arrays = [*cast(NodeArrays, fresh.params[leaf.name]).arrays]
+    for place, position in enumerate(source[_first_positions(fresh, leaf)].tolist()):
+        if position in known and outline(known[position]) == outline(arrays[place]):
+            arrays[place] = known[position]
+    return NodeArrays(leaf.name, tuple(arrays))
 
 
 def _move(moment: Network, fresh: Network, source: Indices) -> Network:
-    params = dict(fresh.params)
-    for leaf in fresh.structure.leaves:
+    params: dict[str, Any] = dict(fresh.params)
+    for leaf in fresh.structure.trainable:
+        is_cut = isinstance(params[leaf.name], NodeArrays)
         if (values := _entrywise(fresh, leaf)) is None:
+            if is_cut:
+                params[leaf.name] = _move_whole(moment, fresh, leaf, source)
             continue
         values, before = values.copy(), source[fresh.structure.positions_of(leaf)]
         kept = np.flatnonzero(before >= 0)
         for old_leaf, which, entries in moment.structure.locate(before[kept]):
             if (old_values := _entrywise(moment, old_leaf)) is not None:
                 values[..., kept[which]] = old_values[..., entries]
+        if is_cut:
+            values = cut(leaf.name, values, shapes_in(fresh.structure, leaf))
         params[leaf.name] = jax.device_put(values)
     return evolve(fresh, params=params)

@@ -16,7 +16,7 @@ class Batches:
     """Shuffles on the host: XLA does it by sorting, which can cost more than the steps.
 
     All batches have one shape, so that the step compiles once. The last is filled up
-    with examples from the first, and these get no weight.
+    with repeats of its own examples, and these get no weight.
     """
 
     def __init__(
@@ -24,6 +24,7 @@ class Batches:
     ):
         self.count, self.size = count, min(size or count, count)
         self.is_whole = self.size == count
+        self.sizes = self.size, (count - 1) % self.size + 1
         self.slots = np.zeros((1, 0), int)
         self.shares: Float[np.ndarray, "batches batch"] = np.zeros((1, 0))
         if self.is_whole:
@@ -32,11 +33,11 @@ class Batches:
             raise ValueError("Mini-batches are shuffled, so `fit` needs a `key`.")
         self.random = np.random.default_rng(on_host(jr.key_data(key)))
         within = np.arange(divisible(self.size, mesh))
-        slots = np.arange(0, count, self.size)[:, None] + within
-        is_real = (within < self.size) & (slots < count)
-        self.slots = slots % count
+        starts = np.arange(0, count, self.size)[:, None]
+        lengths = np.minimum(count - starts, self.size)
+        self.slots = starts + within % lengths
         # A short batch is a mean over its own examples, as a full one is.
-        self.shares = is_real * self.size / is_real.sum(1, keepdims=True)
+        self.shares = (within < lengths) * self.size / lengths
 
     def orders(self, epochs: int) -> Int[np.ndarray, "epochs batches batch"]:
         """The examples of the next epochs' batches; later rows are unused."""

@@ -7,14 +7,13 @@ from typing import Any
 
 import equinox as eqx
 import jax
-import jax.numpy as jnp
 import numpy as np
 import optax
 from jax.core import Tracer
 from jax.sharding import Mesh
 from jaxtyping import PRNGKeyArray
 
-from ..network import Network
+from ..network import Network, is_by_node
 from ._batches import Batches
 from ._examples import Examples
 from ._levenberg_marquardt import LevenbergMarquardt, LevenbergMarquardtTrainer
@@ -22,8 +21,11 @@ from ._loop import Snapshot, run
 from ._losses import Loss, as_loss, squared_error
 from ._mesh import as_mesh, automatic, place, using
 from ._objective import Objective, examples_of, partition, require_parameters
-from ._optax import OptaxTrainer, Recipe
+from ._optax import OptaxTrainer
+from ._precision import cast, widened
+from ._protocol import protocol_of
 from ._result import FitResult, Model, Stop
+from ._resume import checked, next_key, optax_end, optax_start
 
 
 def fit(
@@ -47,6 +49,7 @@ def fit(
     """Trains a network, or any Equinox model that maps one example to an array.
 
     If the loss turns NaN or infinite, it warns and returns the last good network.
+    On Ctrl-C, it warns and returns the result so far.
 
     **Arguments:**
 
@@ -60,9 +63,9 @@ def fit(
     - `weights`: one for each example. Only their ratios matter.
     - `class_weights`: a list or dict by label, or `"balanced"`.
     - `validation`: `(xs, ys)` or `(xs, ys, weights)`. The network that does best on it
-      is returned.
+      is returned, even if that is `net` itself.
     - `patience`: stops after this many epochs without a lower validation loss.
-    - `state`: that of an earlier result, to resume from.
+    - `state`: that of an earlier result, to resume from, with new shuffles and masks.
     - `mesh`: shares each batch among its devices. Every process passes all the data.
       By default it is the mesh that `net` is on, if any.
     - `progress`: whether a run that takes more than two seconds shows a bar.
@@ -92,7 +95,7 @@ def fit(
         held_out = None if validation is None else read(*validation)
     except ValueError as error:
         raise ValueError(f"In `validation`: {error}") from error
-    own_mesh = automatic(mesh)
+    own_mesh, key = automatic(mesh), next_key(key, partition(net)[0], state)
     batches = Batches(examples.count, batch_size and int(batch_size), own_mesh, key)
 
     def spread(examples: Examples) -> Examples:
@@ -100,25 +103,49 @@ def fit(
 
     with using(own_mesh):
         params, rest = partition(place(net, own_mesh))
-        objective, recipe = Objective(rest, loss, own_mesh), Recipe.of(optimizer)
+        objective, state = (
+            Objective.of(params, rest, loss, own_mesh),
+            place(state, own_mesh),
+        )
         # Each device draws its share of a mini-batch from its own copy of the data.
         examples = spread(examples) if batches.is_whole else place(examples, own_mesh)
-        if isinstance(optimizer, LevenbergMarquardt):
-            trainer = LevenbergMarquardtTrainer(objective, optimizer, examples)
-        else:
-            shares = batches.shares.astype(examples.weights.dtype)
-            steps = shares, np.int32(len(shares)), _dropout_key(net, key)
-            trainer = OptaxTrainer(
-                objective, recipe, examples, batches.size, *place(steps, own_mesh)
-            )
-        end, history, stop = run(
-            trainer,
-            Snapshot(params, _state(recipe, params, state)),
-            batches,
-            held_out and spread(held_out),
+        held_out = held_out and spread(held_out)
+        train = partial(
+            run,
+            batches=batches,
+            validation=held_out,
             epochs=epochs,
             patience=patience,
             progress=progress,
+        )
+        if isinstance(optimizer, LevenbergMarquardt):
+            trainer = LevenbergMarquardtTrainer(objective, optimizer, examples)
+            state = checked(state, optimizer.init(net))
+            end, history, stop = train(trainer, Snapshot(widened(params), state))
+            end = end._replace(params=cast(objective.dtypes, end.params))
+        else:
+            protocol = protocol_of(optimizer, widened(params), is_by_node(state))
+            shares = batches.shares.astype(examples.weights.dtype)
+            steps = place(
+                (shares, np.int32(len(shares)), _dropout_key(net, key)), own_mesh
+            )
+            sizes = (*batches.sizes, *[1] * protocol.is_per_example)
+            objective = objective.traced(params, examples, sizes, steps[2], held_out)
+            trainer = OptaxTrainer(
+                objective,
+                protocol,
+                examples,
+                batches.sizes,
+                held_out is not None,
+                *steps,
+            )
+            end, history, stop = train(trainer, optax_start(protocol, params, state))
+            end = optax_end(protocol, end, objective.dtypes)
+    if stop is Stop.INTERRUPTED:
+        warnings.warn(
+            f"{stop} `fit` returns the result of {len(history):,} epochs.",
+            RuntimeWarning,
+            stacklevel=2,
         )
     if stop is Stop.NOT_FINITE:
         is_optax = isinstance(trainer, OptaxTrainer)
@@ -181,26 +208,3 @@ def _dropout_key(net: Any, key: PRNGKeyArray | None) -> PRNGKeyArray | None:
     if key is None:
         raise ValueError("The network has dropout, so `fit` needs a `key`.")
     return key
-
-
-@partial(jax.jit, static_argnums=0)
-def _init(recipe: Recipe, params: Any) -> Any:
-    # Weak types would vanish in the first step, and the loop would compile twice.
-    state = recipe.optimizer.init(params)
-    return jax.tree.map(lambda a: jnp.asarray(a, jax.typeof(a).dtype), state)
-
-
-def _state(recipe: Recipe, params: Any, given: Any) -> Any:
-    fresh = _init(recipe, params)
-    if given is None:
-        return fresh
-
-    def outline(state: Any) -> Any:
-        return jax.tree.structure(state), [*map(np.shape, jax.tree.leaves(state))]
-
-    if outline(given) != outline(fresh):
-        raise ValueError(
-            "`state` does not come from this optimiser and this network. After an edit, "
-            "pass `gffn.carry_state(state, net, optimizer)`."
-        )
-    return given

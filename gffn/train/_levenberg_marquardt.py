@@ -7,6 +7,7 @@ from typing import Any, Literal, NamedTuple
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.sharding import Mesh
 from jaxtyping import Array, Int
@@ -27,6 +28,7 @@ from ._least_squares import (
 from ._loop import AbstractTrainer, Snapshot
 from ._mesh import as_mesh, on_each_device, place
 from ._objective import Objective, examples_of, partition
+from ._programs import call
 from ._result import Stop
 from ._search import search
 
@@ -118,7 +120,9 @@ class LevenbergMarquardt:
             damping=number(self.damping),
             weight_decay=number(self.weight_decay),
             effective_parameters=number(jnp.nan),
-            curvature=jax.tree.map(jnp.zeros_like, partition(net)[0]),
+            curvature=jax.tree.map(
+                lambda a: number(np.zeros(a.shape)), partition(net)[0]
+            ),
         )
 
     def step(
@@ -139,10 +143,9 @@ class LevenbergMarquardt:
         mesh = as_mesh(mesh, net)
         examples = examples_of(net, xs, ys, weights).padded(mesh)
         net, state = place((net, state), mesh)
-        return _step(self, mesh, net, state, place(examples, mesh, split=True))
+        return call(_step, self, mesh, net, state, place(examples, mesh, split=True))
 
 
-@partial(jax.jit, static_argnums=(0, 1))
 @exact_products
 def _step(
     optimizer: LevenbergMarquardt,
@@ -233,6 +236,12 @@ class LevenbergMarquardtTrainer(AbstractTrainer):
         net, mesh = eqx.combine(start.params, self.objective.rest), self.objective.mesh
         net, state = _step(self.optimizer, mesh, net, start.state, self.examples)
         return Snapshot(partition(net)[0], state), state.loss, state.stop
+
+    def params_of(self, snapshot: Snapshot) -> Network:
+        return snapshot.params
+
+    def observe(self, snapshot: Snapshot, loss: Scalar) -> Snapshot:
+        return snapshot
 
     def probe(self) -> None:
         return None

@@ -15,6 +15,7 @@ from ._batches import Batches
 from ._examples import Examples
 from ._mesh import constrain, place
 from ._objective import Objective
+from ._programs import compile_for
 from ._result import History, Stop
 
 _ROUND_SECONDS = 0.25
@@ -36,7 +37,7 @@ class AbstractTrainer(eqx.Module):
     @abc.abstractmethod
     def epoch(
         self, start: Snapshot, number: Int[Array, ""], order: Array
-    ) -> tuple[Snapshot, Float[Array, ""], Int[Array, ""] | Stop]:
+    ) -> tuple[Snapshot, Float[Array, ""], Int[Array, ""]]:
         """The next snapshot, the epoch's loss, and whether to go on."""
 
     @abc.abstractmethod
@@ -46,6 +47,14 @@ class AbstractTrainer(eqx.Module):
         `None` if an epoch's loss is already that of the parameters it ends with.
         """
 
+    @abc.abstractmethod
+    def params_of(self, snapshot: Snapshot) -> Any:
+        """The parameters that the user would get."""
+
+    @abc.abstractmethod
+    def observe(self, snapshot: Snapshot, loss: Float[Array, ""]) -> Snapshot:
+        """Tells the optimiser an epoch's loss: the validation loss, if there is one."""
+
 
 class _Carry(NamedTuple):
     current: Snapshot
@@ -53,6 +62,7 @@ class _Carry(NamedTuple):
     """The best on the validation data; without it, the last to give a finite loss."""
     best: Any
     best_epoch: Any
+    """How many epochs had been run by then."""
     epoch: Any
     stop: Any
 
@@ -65,7 +75,6 @@ def all_finite(tree: Any) -> Array:
     return jnp.stack([jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(tree)]).all()
 
 
-@eqx.filter_jit
 def _round(
     trainer: AbstractTrainer,
     validation: Examples | None,
@@ -76,23 +85,34 @@ def _round(
     """The number of epochs and the patience are traced, so that neither recompiles."""
     first, (count, patience) = carry.epoch, limits
 
+    def held_out(snapshot: Snapshot, examples: Examples) -> Float[Array, ""]:
+        loss = trainer.objective.held_out(trainer.params_of(snapshot), examples)
+        return loss.astype(carry.best.dtype)
+
+    if validation is not None:  # the start is the first candidate
+
+        def at_start() -> Float[Array, ""]:
+            return jnp.fmin(held_out(carry.current, validation), carry.best)
+
+        carry = carry._replace(best=lax.cond(first == 0, at_start, lambda: carry.best))
+
     def epoch(loop: tuple[_Carry, Array]) -> tuple[_Carry, Array]:
         (before, kept, best, best_epoch, number, _), log = loop
         after, loss, stop = trainer.epoch(before, number, orders[number - first])
+        loss = loss.astype(log.dtype)
+        watched = loss if validation is None else held_out(after, validation)
+        after, losses = trainer.observe(after, watched), jnp.stack([loss, watched])
+        is_good = (stop != Stop.NOT_FINITE) & all_finite(after.params)
         if validation is None:
-            losses = jnp.stack([loss, loss]).astype(log.dtype)
             kept = select(jnp.isfinite(loss), before, kept)
         else:
-            held_out = trainer.objective.held_out(after.params, validation)
-            losses = jnp.stack([loss, held_out]).astype(log.dtype)
-        is_good = all_finite((losses, after.params))
-        if validation is not None:
+            is_good &= jnp.isfinite(watched)
             kept, best, best_epoch = select(
-                is_good & (losses[1] < best),
-                (after, losses[1], number),
+                is_good & (watched < best),
+                (after, watched, number + 1),
                 (kept, best, best_epoch),
             )
-            stop = jnp.where(number - best_epoch >= patience, Stop.PATIENCE, stop)
+            stop = jnp.where(number + 1 - best_epoch >= patience, Stop.PATIENCE, stop)
         stop = jnp.where(is_good, stop, Stop.NOT_FINITE).astype(jnp.int32)
         log = log.at[number - first].set(losses)
         return _Carry(after, kept, best, best_epoch, number + is_good, stop), log
@@ -120,18 +140,23 @@ def run(
     mesh, zero = trainer.objective.mesh, np.zeros((), np.int32)
     carry = place(_Carry(start, start, np.array(np.inf), zero, zero, zero), mesh)
 
-    def advance(trainer: AbstractTrainer, count: int) -> tuple[_Carry, np.ndarray]:
-        limits = np.array([count, min(patience or epochs, 2**31 - 1)], np.int32)
-        arguments = place((batches.orders(count), limits), mesh)
-        after, log = _round(trainer, validation, carry, *arguments)
-        return after, np.asarray(log)
+    def inputs(count: int) -> tuple[Array, Array]:
+        limits = np.array([count, min(patience or epochs + 1, 2**31 - 1)], np.int32)
+        return place((batches.orders(count), limits), mesh)
 
+    if not epochs:
+        nothing = np.zeros(0)
+        return start, History(nothing, validation and nothing), Stop.EPOCHS
+    advance = compile_for(_round, trainer, validation, carry, *inputs(0))
     logs, done, count, stop, bar = [np.zeros((0, 2))], 0, 1, Stop.RUNNING, None
     try:
         while done < epochs and stop is Stop.RUNNING:
             clock = time.perf_counter()
-            carry, log = advance(trainer, min(count, epochs - done))
-            logs.append(log[: int(carry.epoch) - done])
+            arguments = inputs(min(count, epochs - done))
+            after, log = advance(trainer, validation, carry, *arguments)
+            logs.append(np.asarray(log)[: int(after.epoch) - done])
+            # Ctrl-C may come at any point. It leaves `carry` whole, and `logs` no shorter.
+            carry = after
             done, stop = int(carry.epoch), Stop(int(carry.stop))
             if mesh is not None and mesh.is_multi_process:
                 count += 1  # the processes must agree, and their clocks do not
@@ -144,20 +169,23 @@ def run(
                 names = ["loss", "validation"][: 1 + (validation is not None)]
                 bar.set_postfix(dict(zip(names, logs[-1][-1], strict=False)), False)
                 bar.update(len(logs[-1]))
+        if stop is Stop.RUNNING:
+            stop, probe = Stop.EPOCHS, trainer.probe()
+            last = logs[-1][-1, 0]
+            # No loss has yet been taken at the parameters that the last step gave.
+            if validation is None and probe is not None:
+                last = np.asarray(advance(probe, None, carry, *inputs(1))[1])[0, 0]
+            stop = stop if np.isfinite(last) else Stop.NOT_FINITE
+    except KeyboardInterrupt:
+        stop = Stop.INTERRUPTED
     finally:
         if bar is not None:
             bar.close()
 
-    if stop is Stop.RUNNING:
-        stop, probe = Stop.EPOCHS, trainer.probe()
-        # No loss has yet been taken at the parameters that the last step gave.
-        if validation is None and done and probe is not None:
-            _, log = advance(probe, 1)
-            stop = stop if np.isfinite(log[0, 0]) else Stop.NOT_FINITE
-    loss, held_out = np.concatenate(logs).T
-    is_current = validation is None and stop is not Stop.NOT_FINITE
+    loss, held_out = np.concatenate(logs)[: int(carry.epoch)].T
+    has_failed = Stop.NOT_FINITE in (stop, int(carry.stop))
     return (
-        carry.current if is_current else carry.kept,
+        carry.current if validation is None and not has_failed else carry.kept,
         History(loss, None if validation is None else held_out),
         stop,
     )

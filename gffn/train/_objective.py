@@ -1,11 +1,14 @@
 """A model with its loss, as a function of the trainable parameters."""
 
 import inspect
+from collections.abc import Iterable
+from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, Self
 
 import equinox as eqx
 import jax
+import jax.numpy as jnp
 import jax.random as jr
 from jax.sharding import Mesh
 from jax.tree_util import Partial
@@ -33,6 +36,9 @@ from ._losses import (
     squared_error,
     weights_by_class,
 )
+from ._mesh import divisible
+from ._precision import cast, dtypes_of, widened
+from ._programs import Traced, fingerprint
 from ._tiles import mean_over_tiles
 
 
@@ -64,21 +70,64 @@ def _loss_at(
     loss: Loss, rest: Any, params: Any, batch: Examples, key: PRNGKeyArray | None
 ) -> Float[Array, ""]:
     outputs = predict(eqx.combine(params, rest), batch.xs, key)  # pyright: ignore
+    if loss not in (
+        squared_error,
+        cross_entropy,
+    ):  # it may relate examples to each other
+        outputs, batch = jax.tree.map(lambda a: a[: batch.count], (outputs, batch))
     return mean_loss(loss, outputs, batch)
 
 
 class Objective(eqx.Module):
     rest: Any
-    loss: Loss
+    loss: Traced[Loss] = eqx.field(static=True)
+    dtypes: tuple[Any, ...] = eqx.field(static=True)
+    """Those in which the user keeps the parameters."""
     mesh: Mesh | None = eqx.field(static=True)
+
+    @classmethod
+    def of(cls, params: Any, rest: Any, loss: Loss, mesh: Mesh | None) -> Self:
+        rest = widened(rest) if isinstance(rest, Network) else rest
+        return cls(rest, Traced(loss, loss), dtypes_of(params), mesh)
+
+    @property
+    def is_sum(self) -> bool:
+        """Whether the loss is known to be a weighted sum over the examples."""
+        return self.loss.value in (squared_error, cross_entropy)
+
+    def traced(
+        self,
+        params: Any,
+        examples: Examples,
+        sizes: Iterable[int],
+        key: PRNGKeyArray | None,
+        validation: Examples | None,
+    ) -> Self:
+        """One that is known by what the user's loss and model do on batches of `sizes`."""
+        if self.is_sum and isinstance(self.rest, Network):
+            return self
+        arrays, others = eqx.partition(self, eqx.is_array)
+
+        def uses(arrays: Self, params: Any, examples: Any, key: Any, held: Any) -> Any:
+            own, results = eqx.combine(arrays, others), []
+            for size in sorted({*sizes}):
+                rows = jnp.zeros(divisible(size, self.mesh), int)
+                batch = jax.tree.map(lambda array, rows=rows: array[rows], examples)
+                batch = replace(batch, count=size)
+                results.append(jax.value_and_grad(own)(widened(params), batch, key))
+            return results, held and own.held_out(params, held)
+
+        jaxpr = jax.make_jaxpr(uses)(arrays, params, examples, key, validation)
+        trace = self.is_sum, fingerprint(jaxpr)
+        return replace(self, loss=Traced(self.loss.value, trace))
 
     def __call__(
         self, params: Any, batch: Examples, key: PRNGKeyArray | None
     ) -> Float[Array, ""]:
-        at_once = Partial(partial(_loss_at, self.loss), self.rest)
-        # A user's loss may relate examples to each other, and a mesh cuts up the batch.
-        is_plain = self.loss in (squared_error, cross_entropy) and self.mesh is None
-        if is_plain and isinstance(self.rest, Network):
+        at_once = Partial(partial(_loss_at, self.loss.value), self.rest)
+        if not isinstance(self.rest, Network):  # it may rely on its own dtypes
+            params = cast(self.dtypes, params)
+        elif self.is_sum and self.mesh is None:  # a mesh cuts up the batch itself
             whole = route(self.rest.structure.blueprint)
             shape = tile_shape(whole, default_device(), batch.count)
             if shape[0] > 1:
@@ -86,7 +135,8 @@ class Objective(eqx.Module):
         return at_once(params, batch, key)
 
     def held_out(self, params: Any, examples: Examples) -> Float[Array, ""]:
-        """The loss without dropout."""
+        """The loss without dropout, of the parameters as they would be returned."""
+        params = widened(jax.lax.optimization_barrier(cast(self.dtypes, params)))
         return eqx.nn.inference_mode(self, True)(params, examples, None)
 
 

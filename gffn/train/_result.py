@@ -23,6 +23,7 @@ class Stop(enum.IntEnum):
     CONVERGED = 4
     STALLED = 5
     TARGET = 6
+    INTERRUPTED = 7
 
     def __str__(self) -> str:
         return _REASONS[self]
@@ -39,6 +40,7 @@ _REASONS = {
     Stop.CONVERGED: "The loss is at a minimum, to within the tolerance.",
     Stop.STALLED: "No step, however short, lowers the loss.",
     Stop.TARGET: "The loss has reached its target.",
+    Stop.INTERRUPTED: "Training was interrupted.",
 }
 
 
@@ -80,10 +82,10 @@ class FitResult(Generic[Model]):
     """The result of `fit`."""
 
     net: Model
-    """The trained network; with validation data, the one that did best on it."""
+    """The trained network; with validation data, the best on it, which may be the start."""
     history: History
     state: Any
-    """The optimiser's own state at `net`, for `fit(..., state=...)`."""
+    """The optimiser's state at `net`, for `fit(..., state=...)`."""
     stop: Stop
 
     def __repr__(self) -> str:

@@ -17,7 +17,6 @@ from jax import lax
 from jax.tree_util import Partial
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from ..network import at_least_float32
 from ._examples import Examples
 
 
@@ -33,8 +32,6 @@ def mean_over_tiles(
     It has a derivative in `params` only.
     """
     count, size = shape
-    # In half precision, one tile's share of the gradient would underflow.
-    params = jax.tree.map(lambda a: a.astype(at_least_float32(a.dtype)), params)
     return _sum(count, Partial(partial(_share, size), loss, batch, key), params)
 
 
