@@ -3,6 +3,7 @@
 from collections import namedtuple
 from decimal import Decimal
 
+import equinox as eqx
 import jax
 import numpy as np
 import pandas as pd
@@ -12,6 +13,8 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import gffn
+from gffn.train._losses import cross_entropy
+from gffn.train._objective import examples_of
 
 pytestmark = pytest.mark.usefixtures("float32")
 
@@ -212,3 +215,46 @@ def test_jit_does_not_confuse_two_indexes(net):
     for xs in XS, XS[::-1]:
         table = same(gffn.sensitivities(net, xs)).to_frame()
         assert [*table.index.unique("example")] == [*xs.index]
+
+
+def test_fit_pairs_rows_by_label_and_columns_by_name(net):
+    weights = pd.Series({"r": 1, "p": 3, "q": 2})
+    data = XS, YS[::-1], weights
+    result = gffn.fit(net, *data[:2], weights=weights, validation=data, epochs=1)
+    errors = ((result.net(ARRAY) - TARGETS) ** 2).mean(1)
+    assert_allclose(
+        result.history.validation_loss, errors @ np.array([3, 2, 1]) / 6, 1e-5
+    )
+    for tables in [(XS, YS[::-1], YS), map(pl.from_pandas, (XS, YS, YS))]:
+        examples = examples_of(net, *tables)
+        assert_array_equal(examples.xs, ARRAY)
+        assert_array_equal(examples.ys, TARGETS)
+        assert_allclose(examples.weights, TARGETS / TARGETS.mean(), 1e-6)
+
+
+@pytest.mark.parametrize("call", [gffn.fit, gffn.uncertainty])
+def test_training_refuses_rows_with_other_labels(net, call):
+    with pytest.raises(ValueError, match="`ys` lacks 'p'"):
+        call(net, {"a": XS.a, "b": XS.b}, YS.set_axis([*"qrs"]))
+    with pytest.raises(ValueError, match="`weights` lacks 'p'"):
+        call(net, XS, TARGETS, weights=YS.y.set_axis([*"qrs"]))
+    with pytest.raises(ValueError, match="different orders"):
+        call(net, ARRAY, YS, weights=YS.y[::-1])
+
+
+def test_a_series_of_class_weights_is_a_dict(net):
+    by_label = pd.Series({1: 1.0, 0: 4.0})
+    found = examples_of(net, XS, [0, 1, 1], loss=cross_entropy, class_weights=by_label)
+    assert found.weights.ravel().tolist() == [2, 0.5, 0.5]
+
+
+def test_large_targets_and_weights_keep_their_values(net):
+    ys, weights = np.full((3, 2), 2**40), np.full(3, 3e38)
+    found = examples_of(net, XS, ys, weights, loss=lambda y, target: y - target)
+    assert_array_equal(jax.device_put(found.ys).tolist(), ys)
+    assert found.weights.ravel().tolist() == [1, 1, 1]
+
+
+def test_a_model_without_names_is_validated_on_the_same_columns(key):
+    with pytest.raises(ValueError, match="`validation` has the columns 'a', 'b'"):
+        gffn.fit(eqx.nn.Linear(2, 2, key=key), XS, YS, validation=(XS[["a", "b"]], YS))

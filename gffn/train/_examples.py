@@ -28,7 +28,6 @@ from ..network import (
     read_rows,
     read_weights,
 )
-from ..network._tables import rows_of, shared_rows
 from ._mesh import divisible, on_host
 
 
@@ -121,18 +120,6 @@ def read_examples(model: Any, xs: Any, ys: Any, weights: Any) -> tuple[Any, Any,
         )
     ys = ys if ys.dtype.kind in "iub" else finite(ys, name, working_dtype(model))
     return xs, ys, weights
-
-
-def check_rows_align(xs: Any, ys: Any) -> None:
-    """Refuses rows that cannot be paired by position."""
-    shared_rows({"`xs`": rows_of(xs), "`ys`": rows_of(ys)})
-
-
-def targets(model: Any, ys: Any, count: int) -> Any:
-    """The targets of `read_examples` alone."""
-    return read_examples(
-        model, np.zeros((count, getattr(model, "in_size", 1))), ys, None
-    )[1]
 
 
 def check_same_columns(model: Any, training: Iterable, validation: Iterable) -> None:

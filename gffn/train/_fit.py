@@ -15,7 +15,7 @@ from jaxtyping import PRNGKeyArray
 
 from ..network import Network, is_by_node
 from ._batches import Batches
-from ._examples import Examples
+from ._examples import Examples, check_same_columns
 from ._levenberg_marquardt import LevenbergMarquardt, LevenbergMarquardtTrainer
 from ._loop import Snapshot, run
 from ._losses import Loss, as_loss, squared_error
@@ -89,6 +89,7 @@ def fit(
             "Levenberg-Marquardt minimises the squared error over all examples, which it "
             "reads in chunks. Leave out `loss` and `batch_size`, or use Optax."
         )
+    check_same_columns(net, (xs, ys, weights), validation or ())
     read = partial(examples_of, net, loss=loss, class_weights=class_weights)
     examples = read(xs, ys, weights)
     try:

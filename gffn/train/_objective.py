@@ -19,11 +19,9 @@ from ..network import Network
 from ..neurons import evolve
 from ._examples import (
     Examples,
-    check_rows_align,
     example_weights,
-    inputs,
     normalised,
-    targets,
+    read_examples,
     working_dtype,
 )
 from ._losses import (
@@ -150,9 +148,8 @@ def examples_of(
     class_weights: Any = None,
 ) -> Examples:
     """Checks the data against the model and the loss."""
-    check_rows_align(xs, ys)
-    xs, dtype = inputs(model, xs), working_dtype(model)
-    given = targets(model, ys, len(xs))
+    xs, given, weights = read_examples(model, xs, ys, weights)
+    dtype = working_dtype(model)
     if isinstance(model, Network):
         width = model.out_size
     else:
