@@ -1,7 +1,7 @@
 """Carries an optimiser's state across an edit."""
 
 import math
-from typing import TYPE_CHECKING, Any, NamedTuple, cast
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar, cast
 
 import jax
 import numpy as np
@@ -23,6 +23,8 @@ from ._structure import FROZEN, Leaf
 
 if TYPE_CHECKING:
     import optax
+
+State = TypeVar("State")
 
 
 class Offsets(NamedTuple):
@@ -47,7 +49,7 @@ def without_offsets(state: Any) -> tuple[Any, Offsets | None]:
     return state, None
 
 
-def carry_state[State](
+def carry_state(
     state: State, net: Network, optimizer: "optax.GradientTransformation"
 ) -> State:
     """An Optax state for the edited `net`, from its `state` before the edits.

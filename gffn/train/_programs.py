@@ -8,7 +8,7 @@ structure of every network that it has seen.
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Generic, TypeVar
 from weakref import WeakValueDictionary
 
 import equinox as eqx
@@ -21,6 +21,8 @@ from jax.extend.core import Jaxpr, Literal
 from ..engine import planning_for
 from ..graph import digest
 from ..network import is_network, is_traced
+
+Value = TypeVar("Value")
 
 _MOST_PROGRAMS = 32
 """For one network, so that a search over learning rates does not fill the memory."""
@@ -71,7 +73,7 @@ def _frozen(setting: Any) -> Hashable:
 
 
 @dataclass(frozen=True)
-class Traced[Value]:
+class Traced(Generic[Value]):
     """A user's function or optimiser, which equals any other that traced the same."""
 
     value: Value = field(compare=False)
@@ -96,7 +98,7 @@ def _shelf_for(arguments: Any) -> _Shelf:
     return blueprint.compiled["training"]
 
 
-def remembered[Value](model: Any, key: Hashable, make: Callable[[], Value]) -> Value:
+def remembered(model: Any, key: Hashable, make: Callable[[], Value]) -> Value:
     """Keeps what `make` gives for as long as the first network in `model` lives."""
     shelf = _shelf_for(model)
     settings = [own for own in jax.config.values.items() if "log" not in own[0]]
@@ -107,9 +109,9 @@ def remembered[Value](model: Any, key: Hashable, make: Callable[[], Value]) -> V
     return found
 
 
-def compile_for[Result](
-    function: Callable[..., Result], *arguments: Any
-) -> Callable[..., Result]:
+def compile_for(
+    function: Callable[..., Value], *arguments: Any
+) -> Callable[..., Value]:
     """`function`, compiled for arguments that differ from these in their arrays' values."""
     leaves, structure = jax.tree.flatten(arguments)
     if is_traced(*leaves) or jax.config.values["jax_disable_jit"]:
@@ -124,7 +126,7 @@ def compile_for[Result](
     return remembered(arguments, key, lambda: _compile(function, arguments))
 
 
-def call[Result](function: Callable[..., Result], *arguments: Any) -> Result:
+def call(function: Callable[..., Value], *arguments: Any) -> Value:
     return compile_for(function, *arguments)(*arguments)
 
 

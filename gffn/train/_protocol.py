@@ -4,7 +4,7 @@ import logging
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +15,8 @@ from jaxtyping import Array
 from ..network import by_node, count_node_arrays, sketch_by_node
 from ._formulas import formulas
 from ._programs import fingerprint, remembered
+
+State = TypeVar("State")
 
 _MOST_ARRAYS = 512
 """The time to compile grows with the number of arrays that an optimiser is given."""
@@ -29,7 +31,7 @@ _EXTRAS = [
 """The keywords that `update` may want. Some optimisers refuse any but their own."""
 
 
-def states_in[State](state: Any, kind: type[State]) -> list[State]:
+def states_in(state: Any, kind: type[State]) -> list[State]:
     """Those of a kind, at any depth of wrapping."""
     parts = jax.tree.leaves(state, lambda part: isinstance(part, kind))
     return [part for part in parts if isinstance(part, kind)]
