@@ -63,8 +63,8 @@ def check_neuron(
     net = net.with_flat_params(w + 0.2 * noise(len(w)))
     if xs is None:
         xs = noise(_EXAMPLES, net.in_size) * np.linspace(0.3, 2, _EXAMPLES)[:, None]
-    xs = as_floats(as_inputs(net.structure.blueprint, xs), "`xs`", dtype)
-    xs = xs.reshape(math.prod(xs.shape[:-1]), net.in_size)
+    given = as_floats(as_inputs(net.structure.blueprint, xs), "`xs`", dtype)
+    xs = given.reshape(math.prod(given.shape[:-1]), net.in_size)
     # The single rules come first, since a wrong one spoils all that follows.
     for compare in (_compare_rules, _compare_sweeps):
         run = jax.jit(partial(compare, noise, title), compiler_options=_RUN_ONCE)
