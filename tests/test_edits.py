@@ -181,11 +181,122 @@ def test_prune_and_subnetwork():
 
     assert edges(net.prune(0.2)) == {"ah", "bh", "hg", "ay", "by"}
     assert edges(net.prune(fraction=0.6)) == {"bh", "hg", "by"}
-    assert edges(net.prune(fraction=1)) == {"hg"}
     trimmed = net.prune(0.2).subnetwork("y")
     assert (trimmed.inputs, trimmed.nodes) == (("a", "b"), ("y",))
     above = net.subnetwork(["h", "a"])
     assert_close(above(np.array([10, 1])), np.array([-2, -2, 10]))
+
+
+def weighing(*weights, **options):
+    return Perceptron(1, "identity", weight=[weights], bias=[0], **options)
+
+
+class Counting(gffn.VectorThreshold):
+    def combine(self, total, fan_in):
+        return total + fan_in
+
+
+@pytest.mark.parametrize(
+    ("neuron", "goes"),
+    [
+        *[
+            (weighing(1e-9, -1, reduction=name), name in ("sum", "maxabs"))
+            for name in gffn.neurons.REDUCTIONS
+        ],
+        (gffn.DiagonalQuadratic(weight=[[0, 1]], quadratic=[[5, 0]]), False),
+        (gffn.DiagonalQuadratic(weight=[[0, 0]], quadratic=[[1e-9, 1]]), True),
+        (gffn.VectorThreshold(weight=[[1e-9, 1]], threshold=[[1e9, 0]]), False),
+        (gffn.VectorThreshold(weight=[[1e-9, 1]]), True),
+        (gffn.GaussianBars(weight=[[1, 1]], centre=[[500, 0]]), False),
+        (gffn.GaussianBars(weight=[[1e-9, 1]]), True),
+        (gffn.NeatNeuron(weight=[[1e-9, 1]], response=[1e9]), False),
+        (Counting(weight=[[0, 1]]), False),
+        (gffn.RBF(), False),
+    ],
+)
+def test_an_edge_is_pruned_only_if_all_its_effect_is_small(neuron, goes):
+    net = Network({"a": 1, "b": 1}, {"y": (neuron, ["a", "b"])}, key=KEY)
+    assert net.prune(1e-6).graph.predecessors("y") == ("a", "b")[goes:]
+
+
+def test_pruning_a_fraction_spares_a_path_to_each_output():
+    edges = [("a", "h", 9), ("b", "h", 8), ("a", "g", 7), ("h", "y", 2), ("g", "y", 1)]
+    pruned = gffn.from_edges(edges, key=KEY).prune(fraction=0.4).edges()
+    assert sorted(pruned["weight"]) == [2, 8, 9]
+    with pytest.raises(ValueError, match="cut an output off"):
+        gffn.mlp([4, 16, 16, 1], key=KEY).prune(fraction=0.5)
+
+
+class Reverse(gffn.AbstractRoutingNeuron):
+    def routes(self, input_shapes):
+        return np.arange(len(input_shapes))[::-1, None]
+
+
+class First(gffn.AbstractRoutingNeuron):
+    def routes(self, input_shapes):
+        return np.zeros((1, 1), int)
+
+
+def over_abc(neuron, **successors):
+    return Network(dict.fromkeys("abc", 1), {"n": (neuron, [*"abc"]), **successors})
+
+
+@pytest.mark.parametrize("index", [1, -2])
+def test_select_follows_its_input_through_every_edit(index):
+    nodes = {
+        "p": (weighing(1), ["a"]),
+        "joined": (gffn.Concatenate(), ["p", "b", "c"]),
+        "direct": (gffn.Select(index), ["p", "b", "c"]),
+        "indirect": (gffn.Select(index), ["joined"]),
+    }
+    net = Network(dict.fromkeys("abc", 1), nodes)
+    for edited in [
+        net.remove_nodes("p"),
+        net.remove_edges([("c", "direct"), ("p", "joined")]),
+        net.add_edges([("a", "direct"), ("a", "joined")]),
+        net.with_neuron("p", Perceptron(3), key=KEY),
+    ]:
+        assert edited(np.array([1, 2, 3])).tolist() == [2, 2]
+    with pytest.raises(ValueError, match=f"selects index {index}, which this edit"):
+        net.remove_nodes("b")
+
+
+@pytest.mark.parametrize(
+    ("neuron", "expected"),
+    [
+        (gffn.Concatenate(), [2, 3]),
+        (gffn.Softmax(), [2, 3]),
+        (gffn.AutodiffNeuron(lambda *xs: jax.numpy.concatenate(xs) ** 2), [2, 3]),
+        (Reverse(), [1, 2]),
+    ],
+)
+def test_weights_and_moments_follow_a_shift_that_a_node_passes_on(neuron, expected):
+    net = over_abc(neuron, y=(weighing(1, 2, 3), ["n"]))
+    edited = net.remove_edges([("a", "n")])
+    assert edited.neuron("y").weight.tolist() == [expected]
+    state = gffn.carry_state(optax.TraceState(net), edited, optax.trace(0.9))
+    assert state.trace.neuron("y").weight.tolist() == [expected]
+
+
+@pytest.mark.parametrize(
+    "neuron",
+    [
+        First(),
+        gffn.AutodiffNeuron(lambda *xs: xs[1]),
+        gffn.AutodiffNeuron(lambda a, b, c=0: a - b + c),
+    ],
+)
+def test_an_edit_that_would_give_a_neuron_other_inputs_is_refused(neuron):
+    with pytest.raises(ValueError, match=r"'n' .* shifts its inputs"):
+        over_abc(neuron).remove_nodes("a")
+    assert over_abc(neuron).remove_nodes("c").inputs == ("a", "b")
+
+
+@pytest.mark.parametrize(
+    "neuron", [gffn.Add(), gffn.Multiply(), gffn.AutodiffNeuron(lambda *xs: sum(xs))]
+)
+def test_a_neuron_that_ignores_order_takes_any_shift(neuron):
+    assert over_abc(neuron).remove_nodes("a")(np.array([2, 2])) == 4
 
 
 @pytest.mark.parametrize("partition", [True, False])

@@ -161,6 +161,29 @@ def test_check_neuron_names_a_wrong_rule(key, neuron, message):
         check_neuron(neuron, [3], key=key)
 
 
+class Rescaled(Norm):
+    def value(self, x):
+        divisors = {"count": len(x), "when large": jnp.maximum(abs(x).max(), 10)}
+        return super().value(x) / divisors[self.fault]
+
+
+@pytest.mark.parametrize(
+    "neuron",
+    [
+        Norm("mixes"),
+        Rescaled("count"),
+        Rescaled("when large"),
+        Sine("mixes"),
+        gffn.Perceptron(2, gffn.Transfer("softmax", jax.nn.softmax, lambda z, y: y)),
+    ],
+)
+def test_a_neuron_that_mixes_examples_is_refused_even_under_jit(key, neuron):
+    with pytest.raises(ValueError, match=r"'y' cannot be built.* mixes"):
+        jax.jit(lambda key: gffn.Network({"x": 2}, {"y": (neuron, ["x"])}, key=key))(
+            key
+        )
+
+
 def test_check_neuron_finds_a_small_fault_deep_in_a_float32_network(float32, key):
     inner = gffn.Network({"x": 3}, {"bad": (Sine("by x"), ["x"])}, key=key).freeze()
     outer = gffn.Network({"x": 3}, {"inner": (inner, ["x"])})

@@ -88,6 +88,10 @@ class Routing:
     input_shapes: tuple[Shape, ...]
     routes: Ragged = field(compare=False)
 
+    @property
+    def fan_in(self) -> int:
+        return sum(map(math.prod, self.input_shapes))
+
 
 Body = Family | General | Routing
 

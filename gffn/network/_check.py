@@ -19,9 +19,9 @@ from ._arrays import as_dtype, at_least_float32
 from ._data import as_inputs
 from ._network import Network
 from ._numbers import as_floats
+from ._probes import RUN_ONCE
 
 _EXAMPLES = 13
-_RUN_ONCE = {"xla_backend_optimization_level": 0}  # compiling is all the cost
 Visitor = Callable[[Name, AbstractNeuron, Array, list[Shape]], None]
 
 
@@ -67,7 +67,7 @@ def check_neuron(
     xs = given.reshape(math.prod(given.shape[:-1]), net.in_size)
     # The single rules come first, since a wrong one spoils all that follows.
     for compare in (_compare_rules, _compare_sweeps):
-        run = jax.jit(partial(compare, noise, title), compiler_options=_RUN_ONCE)
+        run = jax.jit(partial(compare, noise, title), compiler_options=RUN_ONCE)
         for comparison in run(net, xs):
             comparison.check()
 

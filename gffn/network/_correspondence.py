@@ -4,7 +4,9 @@ import numpy as np
 
 from ..compiler import Blueprint, General, Kind
 from ..graph import Indices, ranges
-from ..neurons import AbstractGeneralNeuron
+from ..neurons import AbstractGeneralNeuron, follow
+from ._arrays import join
+from ._lineage import Lineage
 from ._parameters import Layout, family_of, node_entries
 
 
@@ -13,18 +15,15 @@ def correspondence(
 ) -> Indices:
     """For each entry of the new full vector, its place in the old one, or -1.
 
-    A node keeps parameters if it has the kind of its `origin`, which is -1 for a new
-    vertex. `stands_for` gives the old vertex that each new one replaces as a source,
-    if that is not its origin.
+    A node keeps parameters if it has the kind of its origin. `origin` and `stands_for`
+    are as for `Lineage`.
     """
     was, now = Layout(old), Layout(new)
-    old_source = (origin if stands_for is None else stands_for)[
-        new.graph.sources.values
-    ]
-    old_edge = old.graph.find_edges(old_source, origin[now.target])
+    lineage = Lineage(old, new.graph, origin, stands_for)
+    sources = new.graph.sources.values
+    old_edge = old.graph.find_edges(lineage.stands_for[sources], origin[now.target])
     # A missing edge is -1, and so finds the value that is appended.
     width = np.minimum(now.width, np.append(was.width, 0)[old_edge])
-    slot = np.append(was.slot, -1)[old_edge]
 
     numbers = {kind: number for number, kind in enumerate(old.kinds)}
     nodes = new.graph.n_inputs + np.flatnonzero(
@@ -37,29 +36,38 @@ def correspondence(
         == old.kind_of[origin[nodes] - old.graph.n_inputs]
     )
 
+    # A general neuron's kind depends on its inputs, and it alone knows where they go.
+    general = {}
+    for vertex in lineage.in_order(nodes[now.by_vertex(lambda _: 0, 1)[nodes] > 0]):
+        kind, before = new.kind_at(vertex), old.kind_at(origin[vertex])
+        if isinstance(kind, Kind) and isinstance(before, Kind):
+            shapes = tuple(map(new.shape_at, new.graph.sources[vertex].tolist()))
+            if (inputs := lineage.inputs(vertex, shapes)) is not None:
+                lineage.follow(vertex, inputs, kind)
+                general[vertex] = inputs
+            elif not same[vertex]:
+                general[vertex] = np.arange(new.fan_in[vertex])
+
     source, kept = np.full(new.n_params(), -1), np.flatnonzero(same)
     source[now.of_units(kept)] = was.of_units(origin[kept])
     n_fields = (now.n_edge_fields * same)[now.target]
+    is_shifted = np.isin(sources, [*lineage.moved])
     for field in range(n_fields.max(initial=0)):
-        edges = np.flatnonzero((field < n_fields) & (width > 0))
+        carried = (field < n_fields) & (width > 0)
+        edges = np.flatnonzero(carried & ~is_shifted)
         before = was.of_edges(old_edge[edges], field, width[edges])
         source[now.of_edges(edges, field, width[edges]).values] = before.values
+        for edge in np.flatnonzero(carried & is_shifted)[:, None]:
+            before = was.of_edges(old_edge[edge], field).values
+            before = before.reshape(-1, was.width[old_edge[edge]].item())
+            moved = follow(before, lineage.moved[sources[edge].item()])
+            source[now.of_edges(edge, field).values] = moved.ravel()
     # Whatever is not in a unit's row has a fixed length, and lies at the node's end.
     rest = new.node_params[kept] - new.sizes[kept] * now.row_length[kept]
     source[ranges(new.param_starts[kept + 1] - rest, rest)] = ranges(
         old.param_starts[origin[kept] + 1] - rest, rest
     )
-
-    # A general neuron's kind depends on its inputs, and it alone knows where they go.
-    changed = ~same
-    changed[now.target[(width != now.width) | (slot != now.slot)]] = True
-    is_other = now.by_vertex(lambda _: 0, 1) * new.node_params > 0
-    for vertex in nodes[(changed & is_other)[nodes]].tolist():
-        edges = slice(*new.graph.sources.starts[vertex : vertex + 2])
-        inputs = np.full(new.fan_in[vertex], -1)
-        inputs[ranges(now.slot[edges], width[edges])] = ranges(
-            slot[edges], width[edges]
-        )
+    for vertex, inputs in general.items():
         _follow_inputs(source, old, new, int(origin[vertex]), vertex, inputs)
     return source
 
@@ -85,9 +93,9 @@ def _follow_inputs(
     ):
         return
     body, transfer = was.split(labels, fan_in)
-    body |= neuron.reindex(inputs)
+    body |= neuron.reindex(inputs) or {}
     slots = now.body.skeleton.slots
     if {name: a.shape for name, a in body.items()} == dict(slots):
         arrays = [*(body[slot.name] for slot in slots), *transfer]
         own = node_entries(new, np.array([vertex]))
-        source[own] = np.concatenate([array.ravel() for array in arrays])
+        source[own] = join(arrays, np.int64)

@@ -14,12 +14,20 @@ from jaxtyping import PRNGKeyArray
 
 from ..compiler import Blueprint, Classified, Kind, check_shape, classify
 from ..graph import Graph, Indices, Name, Ragged, check_limit, components
-from ..neurons import AbstractEdgewiseNeuron, AbstractNeuron, Shape, Transfer
+from ..neurons import (
+    AbstractEdgewiseNeuron,
+    AbstractNeuron,
+    Shape,
+    Transfer,
+    WrongRuleError,
+    dropout_in,
+)
 from ._arrays import as_dtype, join, take
 from ._draw import draw_columns
+from ._probes import check_examples_stay_apart
 from ._structure import FROZEN, Expanded, Structure
 
-Neuron = AbstractNeuron | Expanded | Kind | Blueprint
+Neuron = AbstractNeuron | Classified | Expanded | Kind | Blueprint
 """A `Kind` or `Blueprint` stands for a node whose parameters come from elsewhere."""
 
 
@@ -99,7 +107,8 @@ def blaming(name: Name) -> Iterator[None]:
     try:
         yield
     except (ValueError, TypeError) as error:
-        kind = TypeError if isinstance(error, TypeError) else ValueError
+        kinds = WrongRuleError, TypeError, ValueError
+        kind = next(kind for kind in kinds if isinstance(error, kind))
         raise kind(f"Node {name!r} cannot be built. {error}") from error
     except Exception as error:
         error.add_note(f"This was raised by the neuron of node {name!r}.")
@@ -117,10 +126,18 @@ def classified(neuron: AbstractNeuron, input_shapes: tuple[Shape, ...]) -> Class
         raise TypeError(
             f"All that is not an array in a neuron must be hashable: {error}."
         ) from error
+    if len(dropout_in(neuron)) > len(item.kind.dropout):
+        raise ValueError(
+            "It holds a network with dropout, which can act only in a node or in the "
+            "module of an `AutodiffNeuron`. Pass `eqx.nn.inference_mode(network)`."
+        )
+    check_examples_stay_apart(item.kind)
     return item
 
 
-def _kind_of(resolved: Classified | Expanded | Kind | Blueprint) -> Kind | Blueprint:
+def kind_of_item(
+    resolved: Classified | Expanded | Kind | Blueprint,
+) -> Kind | Blueprint:
     if isinstance(resolved, Expanded):
         return resolved.structure.blueprint
     return resolved.kind if isinstance(resolved, Classified) else resolved
@@ -146,7 +163,7 @@ def _resolve(declaration: Declaration) -> tuple[list, Indices]:
     def shape_at(vertex: int) -> Shape:
         if vertex < graph.n_inputs:
             return input_shapes[vertex]
-        return _kind_of(resolved[resolved_of[vertex - graph.n_inputs]]).shape
+        return kind_of_item(resolved[resolved_of[vertex - graph.n_inputs]]).shape
 
     waiting, seen = graph.n_inputs + np.flatnonzero(resolved_of < 0), {}
     for vertex in waiting[np.argsort(graph.depth[waiting], kind="stable")].tolist():
@@ -170,7 +187,7 @@ def declare(declaration: Declaration) -> Draft:
     numbers: dict[Kind | Blueprint, int] = {}
     kind_of = np.zeros(len(resolved), np.int64)
     for item in np.argsort(np.unique(resolved_of, return_index=True)[1]).tolist():
-        kind_of[item] = numbers.setdefault(_kind_of(resolved[item]), len(numbers))
+        kind_of[item] = numbers.setdefault(kind_of_item(resolved[item]), len(numbers))
     dropout = (
         np.zeros(len(graph.names))
         if declaration.dropout is None
@@ -201,7 +218,7 @@ def refill(blueprint: Blueprint, vertex: int, neuron: Neuron) -> Draft | None:
         sources = blueprint.graph.sources[vertex].tolist()
         with blaming(blueprint.graph.names[vertex]):
             item = classified(item, tuple(map(blueprint.shape_at, sources)))
-    if isinstance(item, Kind | Blueprint) or _kind_of(item) != blueprint.kind_at(
+    if isinstance(item, Kind | Blueprint) or kind_of_item(item) != blueprint.kind_at(
         vertex
     ):
         return None

@@ -9,6 +9,7 @@ from ..neurons import Shape
 from ._declare import Draft, Neuron
 from ._edge_lists import EdgeList
 from ._parameters import named_edges, weight_entries
+from ._prune import weak_edges
 from ._rewire import rewire
 from ._structure import Expanded
 
@@ -104,22 +105,5 @@ def with_outputs(net: Expanded, names: Name | Iterable[Name], trim: bool) -> Dra
 
 
 def prune(net: Expanded, below: float | None, fraction: float | None) -> Draft:
-    if (below is None) == (fraction is None):
-        raise TypeError("Give either `below` or `fraction`.")
-    blueprint = net.structure.blueprint
-    vertices, edges = _everything(blueprint.graph)
-    positions, owners = weight_entries(blueprint)
-    magnitude = np.zeros(len(edges))
-    weights = np.abs(np.asarray(net.values)[positions].astype(float))
-    np.maximum.at(magnitude, owners, np.where(np.isnan(weights), np.inf, weights))
-    weighted = np.flatnonzero(np.bincount(owners))
-    if below is not None:
-        if not below >= 0:
-            raise ValueError(f"`below` is a magnitude, at least 0, but got {below}.")
-        edges[weighted[magnitude[weighted] < below]] = False
-    elif fraction is not None and 0 <= fraction <= 1:
-        weakest = weighted[np.argsort(magnitude[weighted], kind="stable")]
-        edges[weakest[: round(fraction * len(weakest))]] = False
-    else:
-        raise ValueError(f"`fraction` must lie between 0 and 1, but got {fraction}.")
-    return keep(net, vertices, edges)
+    vertices, _ = _everything(net.structure.blueprint.graph)
+    return keep(net, vertices, ~weak_edges(net, below, fraction))

@@ -17,7 +17,7 @@ def family_of(kind: Kind | Blueprint) -> Family | None:
     return body if isinstance(body, Family) else None
 
 
-def _weights(family: Family) -> str | None:
+def weight_field(family: Family) -> str | None:
     """The field that users mean by an edge's weight."""
     name = family.neuron.linear_field() or "weight"
     return name if name in family.edge_fields else None
@@ -26,7 +26,7 @@ def _weights(family: Family) -> str | None:
 def summed_weights(family: Family) -> str | None:
     """The weights' field, if the terms are added up."""
     adds = REDUCTIONS[family.neuron.reduction].partials is None
-    return _weights(family) if adds else None
+    return weight_field(family) if adds else None
 
 
 class Layout:
@@ -86,7 +86,7 @@ class Layout:
         return self.of_edges(np.repeat(edges, counts), ranges(0, counts)).values
 
     def weights(
-        self, name_in: Callable[[Family], str | None] = _weights
+        self, name_in: Callable[[Family], str | None] = weight_field
     ) -> tuple[Indices, Indices]:
         """The positions of the edges' weights, and their edges."""
 

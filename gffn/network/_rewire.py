@@ -1,17 +1,35 @@
 """Moves a network's neurons and parameters to another graph."""
 
 from collections.abc import Mapping
+from typing import cast
 
 import numpy as np
 from jaxtyping import Bool
 
-from ..compiler import Blueprint, Kind
+from ..compiler import Blueprint, General, Kind, Routing
 from ..graph import Graph, Indices, Name
-from ..neurons import AbstractGeneralNeuron, Shape, evolve
+from ..neurons import (
+    AbstractGeneralNeuron,
+    AbstractNeuron,
+    AbstractRoutingNeuron,
+    AutodiffNeuron,
+    Shape,
+    evolve,
+)
 from ._arrays import take
 from ._correspondence import correspondence
-from ._declare import Declaration, Draft, Neuron, declare
+from ._declare import (
+    Declaration,
+    Draft,
+    Neuron,
+    blaming,
+    classified,
+    declare,
+    kind_of_item,
+)
+from ._lineage import Lineage, passes_on
 from ._parameters import Layout, family_of, node_entries, summed_weights
+from ._probes import ignores_order
 from ._structure import Expanded
 
 
@@ -26,7 +44,7 @@ def rewire(
 ) -> Draft:
     """A draft for `graph` with all that survives of `net`: values, ties and shelves.
 
-    `origin` and `stands_for` are as for `correspondence`. `neurons` and `shapes`
+    `origin` and `stands_for` are as for `Lineage`. `neurons` and `shapes`
     describe the nodes and inputs that are new or replaced.
     """
     old = net.structure.blueprint
@@ -37,7 +55,9 @@ def rewire(
     replaced = graph.indices([*neurons])
     neuron_of = old.kind_of[np.maximum(origin - old.graph.n_inputs, 0)]
     neuron_of[replaced] = len(old.kinds) + np.arange(len(replaced))
-    declared = [*map(_hollow, old.kinds), *neurons.values()]
+    declared: list[Neuron] = [*old.kinds, *neurons.values()]
+    lineage = Lineage(old, graph, origin, stands_for)
+    _refit(lineage, input_shapes, declared, neuron_of)
     dropout = np.append(old.dropout, 0)[origin]
     fresh = declare(
         Declaration(graph, input_shapes, declared, neuron_of[graph.n_inputs :], dropout)
@@ -62,14 +82,79 @@ def rewire(
     return draft
 
 
-def _hollow(kind: Kind | Blueprint) -> Neuron:
-    """A declaration of the kind, which is classified again if its shape may change."""
-    if isinstance(kind, Blueprint) or family_of(kind):
-        return kind
-    neuron = kind.neuron(np.zeros(kind.n_params(0)), 0)
-    if isinstance(neuron, AbstractGeneralNeuron):
-        return evolve(neuron, **dict.fromkeys(neuron.reindex(np.zeros(0, int))))
-    return neuron
+def _refit(
+    lineage: Lineage,
+    input_shapes: tuple[Shape, ...],
+    declared: list[Neuron],
+    neuron_of: Indices,
+) -> None:
+    """Gives a new entry of `declared` to each node whose kind depends on changed inputs."""
+    graph, n_old = lineage.graph, len(lineage.old.kinds)
+
+    def shape_at(vertex: int) -> Shape:
+        if vertex < graph.n_inputs:
+            return input_shapes[vertex]
+        return kind_of_item(cast(Kind, declared[neuron_of[vertex]])).shape
+
+    is_fixed = [
+        isinstance(k, Blueprint) or bool(family_of(k)) for k in lineage.old.kinds
+    ]
+    is_open = np.append(np.logical_not(is_fixed), np.ones(len(declared) - n_old, bool))
+    nodes = graph.n_inputs + np.flatnonzero(is_open[neuron_of[graph.n_inputs :]])
+    refitted: dict[tuple, int] = {}
+    for vertex in lineage.in_order(nodes):
+        item = declared[neuron_of[vertex]]
+        shapes = tuple(map(shape_at, graph.sources[vertex].tolist()))
+        if isinstance(item, AbstractNeuron):
+            with blaming(graph.names[vertex]):
+                declared[neuron_of[vertex]] = classified(item, shapes)
+        if (
+            not isinstance(item, Kind)
+            or (inputs := lineage.inputs(vertex, shapes)) is None
+        ):
+            continue
+        is_orderly = lineage.keeps_predecessors(vertex)
+        case = neuron_of[vertex], shapes, inputs.tobytes(), is_orderly
+        with blaming(graph.names[vertex]):
+            if case not in refitted:
+                refitted[case] = len(declared)
+                declared.append(_refitted(item, shapes, inputs, is_orderly))
+            neuron_of[vertex] = refitted[case]
+            if not lineage.follow(vertex, inputs, cast(Kind, declared[refitted[case]])):
+                raise _shift_error(item)
+
+
+def _refitted(
+    was: Kind, shapes: tuple[Shape, ...], inputs: Indices, keeps_predecessors: bool
+) -> Kind:
+    neuron = was.neuron(np.zeros(was.n_params(0)), 0)
+    if isinstance(was.body, Routing):
+        neuron = cast(AbstractRoutingNeuron, neuron).following(inputs, was.body.fan_in)
+        return classified(neuron, shapes).kind
+    fields = cast(AbstractGeneralNeuron, neuron).reindex(np.zeros(0, int))
+    now = classified(evolve(neuron, **dict.fromkeys(fields or ())), shapes).kind
+    # A module gets its predecessors apart, so the size of one shifts no other.
+    is_unmoved = isinstance(neuron, AutodiffNeuron) and keeps_predecessors
+    if fields is None and not is_unmoved and not _takes_shift(was, now, inputs):
+        raise _shift_error(was)
+    return now
+
+
+def _shift_error(kind: Kind) -> ValueError:
+    return ValueError(
+        f"The edit shifts its inputs, and its {kind.name} would take one for another. "
+        "First give it a neuron that ignores their order, with `with_neuron`, and "
+        "after the edit one that suits the new inputs."
+    )
+
+
+def _takes_shift(was: Kind, now: Kind, inputs: Indices) -> bool:
+    """Whether a general neuron computes the same from its inputs in their new places."""
+    body = max(cast(General, was.body), cast(General, now.body), key=lambda b: b.fan_in)
+    order = np.pad(inputs, (0, body.fan_in - len(inputs)), constant_values=-1)
+    order[order < 0] = np.setdiff1d(np.arange(body.fan_in), inputs)
+    is_still = (order == np.arange(body.fan_in)).all()
+    return bool(is_still) or ignores_order(body, order, passes_on(was, now))
 
 
 def _neutral_weights(

@@ -15,6 +15,7 @@ from ._comparisons import Comparison as Comparison
 from ._comparisons import Noise as Noise
 from ._comparisons import WrongRuleError as WrongRuleError
 from ._comparisons import rule_comparisons as rule_comparisons
+from ._comparisons import running as running
 from ._inner import AbstractNetwork as AbstractNetwork
 from ._inner import Drawn as Drawn
 from ._inner import dropout_in as dropout_in
@@ -34,6 +35,7 @@ from ._radial import RBF as RBF
 from ._radial import HyperBF as HyperBF
 from ._reductions import REDUCTIONS as REDUCTIONS
 from ._reductions import sum_over_slots as sum_over_slots
+from ._reindex import follow as follow
 from ._threshold import VectorThreshold as VectorThreshold
 from ._transfers import TRANSFERS as TRANSFERS
 from ._transfers import Transfer as Transfer

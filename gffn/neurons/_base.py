@@ -175,14 +175,15 @@ class AbstractGeneralNeuron(AbstractNeuron):
         """Initial parameters, by field. A field that is already set keeps its value."""
         return {}
 
-    def reindex(self, old: OldPlaces) -> dict[str, np.ndarray]:
+    def reindex(self, old: OldPlaces) -> dict[str, np.ndarray] | None:
         """The fields that have entries for each input, after an edit of its edges.
 
         `old` has each input's former place, and -1 for a new one. The fields hold
         NumPy labels here; return them moved, with -1 in new entries, which `init`
-        then fills. Without this, an edit must leave every field's shape as it is.
+        then fills. Without this, an edit must leave every field's shape as it is, and
+        may shift the inputs only if their order makes no difference to the neuron.
         """
-        return {}
+        return None
 
     @abc.abstractmethod
     def value(self, x: Float[Array, "batch fan_in"]) -> Float[Array, " batch *shape"]:
@@ -219,6 +220,14 @@ class AbstractRoutingNeuron(AbstractNeuron):
     @abc.abstractmethod
     def routes(self, input_shapes: tuple[Shape, ...]) -> Int[np.ndarray, "*shape n"]:
         """For each unit, the positions among the joined inputs that it adds up."""
+
+    def following(self, old: OldPlaces, old_fan_in: int) -> Self:
+        """The neuron that reads the same inputs after an edit, if it holds positions.
+
+        `old` has each input's former place, and -1 for a new one. An edit after which
+        the units would read other inputs is refused.
+        """
+        return self
 
     def __call__(self, *inputs: ArrayLike) -> Array:
         routes = self.routes(tuple(map(np.shape, inputs)))

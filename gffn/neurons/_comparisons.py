@@ -28,7 +28,7 @@ Fields = dict[str, Array]
 
 
 class WrongRuleError(AssertionError, ValueError):
-    """What `check_neuron` raises when a rule disagrees with the neuron's value."""
+    """A rule of a neuron disagrees with its value, or breaks its interface."""
 
 
 class Comparison(AbstractCopyable):
@@ -61,7 +61,7 @@ class Comparison(AbstractCopyable):
 
 
 @contextmanager
-def _running(fault: str) -> Iterator[None]:
+def running(fault: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:
@@ -108,14 +108,14 @@ def _elementwise(
         return jnp.asarray(getattr(evolve(bare, **fields), rule)(x, *others), x.dtype)
 
     shapely = f"{value_rule} must be elementwise, free of shapes and of other fields"
-    with _running(shapely):
+    with running(shapely):
         each = jax.vmap(jax.value_and_grad(function, (0, 1)))
         value, (by_x, by_field) = each(*jax.tree.map(spread, (x, fields, *others)))
         found = [Comparison(shapely, spread(function(x, fields, *others)), value)]
         resized = getattr(evolve(bare, size=2, **fields), rule)(x, *others)
         fault = f"{value_rule} must not depend on `size`"
         found.append(Comparison(fault, spread(resized), value))
-    with _running(
+    with running(
         f"{partials_rule} must give elementwise derivatives by all its fields"
     ):
         partials = getattr(evolve(bare, **fields), f"{rule}_partials")
@@ -170,14 +170,14 @@ def _general(
 
     alone = jax.vmap(lambda row: value(params, row[None])[0])(x)
     found = [Comparison(f"`value` of {owner} mixes the examples of a batch", z, alone)]
-    with _running(fault := f"The JVP, `jvp` of {owner}, is wrong"):
+    with running(fault := f"The JVP, `jvp` of {owner}, is wrong"):
         dots = jax.tree.map(jnp.asarray, (params_dot, x_dot))
         found.append(
             Comparison(
                 fault, neuron.jvp(x, eqx.combine(dots[0], static), dots[1]), z_dot
             )
         )
-    with _running(fault := f"The VJP, `vjp` of {owner}, is wrong"):
+    with running(fault := f"The VJP, `vjp` of {owner}, is wrong"):
         own_bars, own_x_bar = neuron.vjp(x, z_bar)
         found.append(Comparison(f"{fault} in `x_bar`", own_x_bar, x_bar))
         for name, bar in vars(params_bar).items():
@@ -197,10 +197,10 @@ def _slopes(
     if not isinstance(transfer, Transfer):
         return []
     what = f"the transfer function {transfer.name!r} of {owner}"
-    with _running(shapely := f"The value of {what} must be elementwise"):
+    with running(shapely := f"The value of {what} must be elementwise"):
         y, slope = jax.vmap(jax.value_and_grad(transfer))(z.ravel())
         found = [Comparison(shapely, transfer(z[None]).ravel(), y)]
-    with _running(fault := f"The `slope` of {what} is wrong"):
+    with running(fault := f"The `slope` of {what} is wrong"):
         own = transfer.slope(z[None], y.reshape(1, *z.shape))
         own = jnp.broadcast_to(own, (1, *z.shape)).ravel()
         return [*found, Comparison(fault, own, slope)]

@@ -14,6 +14,7 @@ from ..graph import check_limit
 from ._base import AbstractGeneralNeuron, AbstractRoutingNeuron, Shape
 from ._module import evolve
 from ._reductions import product_of_others
+from ._reindex import OldPlaces
 
 
 def _fan_in(input_shapes: tuple[Shape, ...]) -> int:
@@ -64,7 +65,10 @@ class Concatenate(AbstractRoutingNeuron):
 
 
 class Select(AbstractRoutingNeuron):
-    """`x[indices]`, where `x` is the predecessors' outputs flattened and joined."""
+    """`x[indices]`, where `x` is the predecessors' outputs flattened and joined.
+
+    When an edit shifts these inputs, the indices follow them.
+    """
 
     indices: tuple[int, ...] = eqx.field(static=True)
     shape: Shape = eqx.field(static=True, repr=False)
@@ -82,6 +86,17 @@ class Select(AbstractRoutingNeuron):
             raise ValueError(f"It selects index {outside[0]} of only {fan_in} inputs.")
         return indices.reshape(*self.shape, 1) % fan_in
 
+    def following(self, old: OldPlaces, old_fan_in: int) -> Self:
+        new = np.full(old_fan_in, -1)
+        new[old[old >= 0]] = np.flatnonzero(old >= 0)
+        indices = new[[*self.indices]]
+        if (indices < 0).any():
+            raise ValueError(
+                f"It selects index {self.indices[np.argmin(indices)]}, which this edit "
+                "removes. First give it another `Select` with `with_neuron`."
+            )
+        return evolve(self, indices=tuple(indices.tolist()))
+
 
 class Multiply(AbstractGeneralNeuron):
     """The elementwise product of the predecessors' outputs, which must broadcast."""
@@ -90,6 +105,9 @@ class Multiply(AbstractGeneralNeuron):
 
     def connect(self, input_shapes: tuple[Shape, ...]) -> Self:
         return evolve(self, input_shapes=input_shapes)
+
+    def reindex(self, old: OldPlaces) -> dict[str, np.ndarray]:
+        return {}  # it holds no positions
 
     def _factors(self, x: Array) -> Array:
         """The inputs as `[*shape, predecessors, batch]`."""
@@ -111,6 +129,9 @@ class Multiply(AbstractGeneralNeuron):
 
 class Softmax(AbstractGeneralNeuron):
     """`exp(x) / sum(exp(x))` over the predecessors' outputs, flattened and joined."""
+
+    def reindex(self, old: OldPlaces) -> dict[str, np.ndarray]:
+        return {}  # it holds no positions
 
     def value(self, x: Array) -> Array:
         return jax.nn.softmax(x, axis=1)

@@ -29,6 +29,8 @@ class Reduction(NamedTuple):
     """The result for a unit without inputs."""
     averages: bool = False
     """Whether the result is then divided by the fan-in."""
+    ignores_zeros: bool = False
+    """Whether a term of 0 is the same as no term."""
 
 
 def masked(values: Array, mask: Mask, fill: float = 0.0) -> Array:
@@ -155,11 +157,11 @@ def _median(terms: Terms, mask: Mask) -> Array:
 
 
 REDUCTIONS = {
-    "sum": Reduction(_sum, None),
+    "sum": Reduction(_sum, None, ignores_zeros=True),
     "mean": Reduction(_sum, None, averages=True),
     "product": Reduction(_product, product_of_others, empty=1.0),
     "max": Reduction(partial(_extreme, 1), partial(_extreme_partials, 1)),
     "min": Reduction(partial(_extreme, -1), partial(_extreme_partials, -1)),
-    "maxabs": Reduction(_maxabs, _maxabs_partials),
+    "maxabs": Reduction(_maxabs, _maxabs_partials, ignores_zeros=True),
     "median": Reduction(_median, _median_partials),
 }
