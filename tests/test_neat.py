@@ -1,9 +1,11 @@
 import copy
 import json
 import math
+import pickle
 import random
 from pathlib import Path
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import neat
@@ -298,3 +300,15 @@ def test_the_published_winner_solves_xor(data):
     ys = np.asarray(gffn.read_neat(path)(xs))
     np.testing.assert_allclose(ys, oracle(json.loads(path.read_text()), xs), atol=1e-12)
     assert ys.round().ravel().tolist() == [0, 1, 1, 0]
+
+
+@pytest.mark.parametrize(
+    "duplicate", [copy.deepcopy, lambda value: pickle.loads(pickle.dumps(value))]
+)
+def test_copies_equal_the_original_and_can_be_written(duplicate, tmp_path):
+    neurons = [gffn.NeatNeuron(name) for name in ACTIVATIONS]
+    assert duplicate(neurons) == neurons
+    net = gffn.read_neat(small())
+    assert eqx.tree_equal(duplicate(net), net)
+    gffn.write_neat(tmp_path / "n.json", duplicate(net))
+    assert eqx.tree_equal(gffn.read_neat(tmp_path / "n.json"), net)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import equinox as eqx
@@ -78,30 +79,65 @@ _NEAT = {
     "square": _SQUARE,
     "cube": (lambda z: z**3, lambda z, y: 3 * z * z),
 }
-NEAT_TRANSFERS = {name: Transfer(f"neat {name}", *pair) for name, pair in _NEAT.items()}
-
-WANN_TRANSFERS = {
-    1: TRANSFERS["identity"],
-    2: Transfer(
-        "wann step", lambda z: jnp.heaviside(z, 0), lambda z, y: jnp.zeros_like(y)
-    ),
-    3: Transfer(
-        "wann sin",
+_WANN = {
+    "step": (lambda z: jnp.heaviside(z, 0), lambda z, y: jnp.zeros_like(y)),
+    "sin": (
         lambda z: jnp.sin(math.pi * z),
         lambda z, y: math.pi * jnp.cos(math.pi * z),
     ),
-    4: TRANSFERS["gaussian"],
-    5: TRANSFERS["tanh"],
-    6: TRANSFERS["logistic"],
-    7: Transfer("wann negative", jnp.negative, lambda z, y: -jnp.ones_like(y)),
-    8: Transfer("wann abs", *_ABS),
-    9: TRANSFERS["relu"],
-    10: Transfer(
-        "wann cos",
+    "negative": (jnp.negative, lambda z, y: -jnp.ones_like(y)),
+    "abs": _ABS,
+    "cos": (
         lambda z: jnp.cos(math.pi * z),
         lambda z, y: -math.pi * jnp.sin(math.pi * z),
     ),
-    11: Transfer("wann square", *_SQUARE),
+    "square": _SQUARE,
+}
+
+
+@dataclass(frozen=True, eq=False)
+class _Rule:
+    """A function of the tables above. A lambda cannot be pickled, but its place can."""
+
+    transfer: str
+    field: str
+    function: Callable[..., Array]
+
+    def __call__(self, *arguments: Array) -> Array:
+        return self.function(*arguments)
+
+    def __reduce__(self) -> tuple:
+        return _rule, (self.transfer, self.field)
+
+
+def _rule(transfer: str, field: str) -> _Rule:
+    return getattr(_BY_NAME[transfer], field)
+
+
+def _transfer(name: str, function: Callable, slope: Callable) -> Transfer:
+    return Transfer(
+        name, _Rule(name, "function", function), _Rule(name, "slope", slope)
+    )
+
+
+_BY_NAME = {
+    f"{family} {name}": _transfer(f"{family} {name}", *pair)
+    for family, table in [("neat", _NEAT), ("wann", _WANN)]
+    for name, pair in table.items()
+}
+NEAT_TRANSFERS = {name: _BY_NAME[f"neat {name}"] for name in _NEAT}
+WANN_TRANSFERS = {
+    1: TRANSFERS["identity"],
+    2: _BY_NAME["wann step"],
+    3: _BY_NAME["wann sin"],
+    4: TRANSFERS["gaussian"],
+    5: TRANSFERS["tanh"],
+    6: TRANSFERS["logistic"],
+    7: _BY_NAME["wann negative"],
+    8: _BY_NAME["wann abs"],
+    9: TRANSFERS["relu"],
+    10: _BY_NAME["wann cos"],
+    11: _BY_NAME["wann square"],
 }
 
 
