@@ -5,7 +5,9 @@ import subprocess
 import sys
 import traceback
 
+import networkx as nx
 import numpy as np
+import pandas as pd
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -80,11 +82,56 @@ def test_every_way_of_saving_gives_the_same_edges(read, header, separator):
         "# source target\na b\n  b   c\n",
         "# Directed graph\n# FromNodeId\tToNodeId\na\tb\nb\tc\n",
         "a b\nb c\n",
+        "% asym\na b\nb c\n",
+        "a, b\nb, c\n",
+        "a,\tb\nb,\tc\n",
+        "a,b,x|y\nb,c,z\n",
+        "a b x left\nb c x right\n",
+        "id source target\n0 a b\n1 b c\n",
+        # R's write.table: as it is, without quotes, and with tabs.
+        '"from" "to"\n"1" "a" "b"\n"2" "b" "c"\n',
+        "from to\n1 a b\n2 b c\n",
+        '"to"\t"from"\n"3"\t"b"\t"a"\n"7"\t"c"\t"b"\n',
         "source,target\na,b\n# so far, so good\nb,c\n",
     ],
 )
 def test_layouts(read, text):
     assert read(text) == [["a", "b"], ["b", "c"]]
+
+
+@pytest.mark.parametrize("names", [("a", "h", "y"), (1, 2, 3)])
+@pytest.mark.parametrize("weights", [(), (0.5, np.float64(-2e-7))])
+def test_what_pandas_and_networkx_write(read, tmp_path, names, weights):
+    rows = [[*names[i : i + 2], *weights[i : i + 1]] for i in (0, 1)]
+    expected = [[str(source), str(target), *w] for source, target, *w in rows]
+    frame = pd.DataFrame(rows, columns=["source", "target", "weight"][: len(rows[0])])
+    graph = nx.DiGraph()
+    for source, target, *w in rows:
+        graph.add_edge(source, target, **({"weight": w[0], "tag": "x, y"} if w else {}))
+    for separator in " ,;\t|":
+        for index in True, False:
+            assert read(frame.to_csv(sep=separator, index=index)) == expected
+            text = pd.DataFrame(rows).to_csv(sep=separator, index=index)
+            assert read(text, header=True, format="table") == expected
+        nx.write_edgelist(graph, tmp_path / "nx", delimiter=separator)
+        assert read((tmp_path / "nx").read_text()) == expected
+
+
+@pytest.mark.parametrize(
+    ("text", "first"),
+    [
+        ("0,1\n1,2\n0,2\n", ["0", "1"]),
+        ("0,1,0.5\n1,2,0.7\n0,2,0.1\n", ["0", "1", 0.5]),
+        ("1 2 3\n2 3 5\n1 3 4\n", ["1", "2", 3]),
+        ("gene 1,set 1\ngene 2,set 1\n", ["gene 1", "set 1"]),
+        ("TP53,cell cycle,0.5\nATM,DNA repair,1\n", ["TP53", "cell cycle", 0.5]),
+        ("a;h;0,5\nh;y;1,5\n", ["a", "h", 0.5]),
+        ("from to weight\na h 0,5\nh y 1,5\n", ["a", "h", 0.5]),
+        ("from,to\nA|1,B|2\n", ["A|1", "B|2"]),
+    ],
+)
+def test_a_table_with_one_good_reading_needs_no_option(read, text, first):
+    assert read(text)[0] == first
 
 
 def test_reverse_turns_edges_unless_the_header_names_the_parent(read):
@@ -128,6 +175,31 @@ def test_weights_start_the_network(tmp_path, key):
         ("Edges, v2\na,b\nb,c\n", "skip=1", {"skip": 1}, ["a", "b"]),
         ("a\na,b\nb,c\n", "skip=1", {"skip": 1}, ["a", "b"]),
         ("a;b,c\nb;d,c\n", "separator", {"separator": ","}, ["a;b", "c"]),
+        ("A|1,B|2\nC|3,A|1\n", "separator", {"separator": ","}, ["A|1", "B|2"]),
+        (
+            "A|1 B|2\nC|3 D|4\n",
+            "separator",
+            {"separator": " ", "header": False},
+            ["A|1", "B|2"],
+        ),
+        (
+            "s|P|A;GO:1\ns|Q|B;GO:1\n",
+            "separator",
+            {"separator": ";"},
+            ["s|P|A", "GO:1"],
+        ),
+        ("A|1 GO:1\nB|2 GO:1\n", "separator", {"separator": " "}, ["A|1", "GO:1"]),
+        ("a h 0,5 x\nb h 1,5 y\n", "separator", {"separator": " "}, ["a", "h", 0.5]),
+        ("a h 0,5\nh y 1,5\n", "separator", {"separator": " "}, ["a", "h", 0.5]),
+        ("a,h,0,5\nh,y,1,5\n", "header=False", {"header": False}, ["a", "h"]),
+        ("0,1,2\na,h,0.5\nh,y,2.0\n", "header=", {"header": True}, ["a", "h", 0.5]),
+        ("0,1,2\n0,2,0.5\n1,2,0.7\n", "header=", {"header": True}, ["0", "2", 0.5]),
+        ("0,1\n0,1\n1,2\n", "header=", {"header": True}, ["0", "1"]),
+        ('"V1" "V2"\n"1" "a" "h"\n', "header=", {"header": True}, ["a", "h"]),
+        ("0,5,6,0.5\n1,6,7,2\n", "number the rows", {"header": False}, ["0", "5"]),
+        ("0,1,1\n0,0,1\n0,0,0\n", '"matrix"', {"format": "matrix"}, ["0", "1", 1]),
+        ("0,1,1\n0,0,1\n0,0,0\n", '"table"', {"format": "table"}, ["0", "1", 1]),
+        ("a b c\nb d\nc d\n", "several targets", {"format": "table"}, ["a", "b"]),
         ("a:b\nb:c\n", "separator", {"separator": ":"}, ["a", "b"]),
         ("from;to;weight\na;b;1,234\n", "decimal", {"decimal": ","}, ["a", "b", 1.234]),
         ("from;to;weight\na;b;1,234\n", "decimal", {"decimal": "."}, ["a", "b", 1234]),
@@ -169,6 +241,8 @@ def test_ambiguity_names_the_option_that_settles_it(read, text, named, options, 
         ("source,target,source\na,b,c\n", "'source' twice"),
         ('source,target\n"a,b\nb,c\n', "quote"),
         ('source,target\n"a,b\n"b,c\n', "quote on line 2"),
+        ("source,target,weight\n1,2,0,5\n2,3,1,5\n", "Line 2 has more cells"),
+        ("a b {}\nb c d {}\n", "Line 2 needs two names"),
         ("0,a,b\n1,b,c\n", "number the rows"),
         (b"PK\x03\x04\x00\x00", "not text"),
     ],

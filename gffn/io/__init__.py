@@ -4,6 +4,7 @@ from ._cleaning import between as between
 from ._cleaning import merge_repeated as merge_repeated
 from ._evolved import NeatNeuron as NeatNeuron
 from ._from_networkx import from_networkx as from_networkx
+from ._read_edges import FORMATS as FORMATS
 from ._read_edges import read_edges as read_edges
 from ._read_neat import read_neat as read_neat
 from ._save import load as load

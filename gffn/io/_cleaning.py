@@ -8,7 +8,7 @@ import numpy as np
 from jaxtyping import Bool
 
 from ..graph import Indices, Name, Ragged, as_name, listing, reachable
-from ..network import EdgeList, as_edge_list
+from ..network import EdgeList, as_edge_list, as_pandas, as_title, is_table
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -33,8 +33,8 @@ class Removed:
 def _as_frame(edges: Any, given: EdgeList) -> "pd.DataFrame":
     import pandas as pd
 
-    if isinstance(edges, pd.DataFrame):
-        return edges
+    if is_table(edges):
+        return as_pandas(edges, "The edge list")
     names = np.array(given.names, object)
     weight = {} if given.weight is None else {"weight": given.weight}
     ends = {"source": names[given.source], "target": names[given.target]}
@@ -126,7 +126,7 @@ def merge_repeated(
     merged = frame.loc[kept].copy()
     if given.weight is not None:
         groups = pd.Series(given.weight).groupby(pairs, sort=False)
-        title = next(t for t in frame.columns if str(t).strip().lower() == "weight")
+        title = next(t for t in frame.columns if as_title(t) == "weight")
         # A sum of weights that were all left out must stay left out, and not be 0.
         merged[title] = np.where(groups.count() > 0, groups.agg(weight), np.nan)
     return merged, Removed(frame.loc[~kept], ())

@@ -1,5 +1,7 @@
 """Text and JSON from a file, and a write that happens wholly or not at all."""
 
+import importlib
+import io
 import json
 import os
 import shutil
@@ -10,6 +12,8 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 PathLike = str | os.PathLike[str]
+
+_COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".xz": "lzma", ".zst": "zstd"}
 
 
 def as_path(path: object) -> Path:
@@ -29,14 +33,39 @@ def reading(path: PathLike) -> Iterator[None]:
         raise ValueError(f"Cannot read {path}. {error}") from None
 
 
+def suffix_of(path: PathLike) -> str:
+    """`"sif"` for both `net.sif` and `NET.SIF.gz`."""
+    name = Path(as_path(path).name.lower())
+    return Path(name.stem if name.suffix in _COMPRESSIONS else name).suffix[1:]
+
+
 def read_text(path: PathLike, encoding: str) -> str:
+    """Decompresses the file if its suffix says so."""
+    path = as_path(path)
+    method, content = _COMPRESSIONS.get(path.suffix.lower()), path.read_bytes()
+    if method is not None:
+        decompress = importlib.import_module(f"compression.{method}").decompress
+        try:
+            content = decompress(content)
+        except MemoryError:
+            raise
+        except Exception as error:  # each method has exceptions of its own
+            raise ValueError(
+                f"It is damaged, cut short or not compressed with {method} ({error})."
+            ) from None
+    advice = (
+        'Save it as UTF-8 text, or pass its `encoding`, such as "cp1252" or "utf-16". '
+        f"A compressed file's name must end in one of {', '.join(_COMPRESSIONS)}."
+    )
     try:
-        return as_path(path).read_text(encoding)
+        text = io.TextIOWrapper(io.BytesIO(content), encoding).read()
     except (UnicodeError, LookupError) as error:
         raise ValueError(
-            f"It is not text in the encoding {encoding!r} ({error}). Save it as UTF-8, "
-            'or pass its `encoding`, such as "cp1252" or "utf-16".'
+            f"It is not text in the encoding {encoding!r} ({error}). {advice}"
         ) from None
+    if "\0" in text:
+        raise ValueError(f"It is not text in the encoding {encoding!r}. {advice}")
+    return text
 
 
 def parse_json(text: str | bytes) -> Any:

@@ -1,108 +1,167 @@
-"""Finds an edge list's separator and header from its first lines."""
+"""Finds a table's separator and header from its first lines."""
 
-import csv
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from statistics import median_low
 from typing import NamedTuple
 
 from ..graph import listing
+from ..network import as_title
+from ._cells import SEPARATORS, is_comment, split_cells
+from ._weights import is_missing, is_number
 
-# Titles that say which end is which. A child feeds its parent, as in an ontology.
-ONTOLOGY = ("child", "parent")
-ENDS = [("source", "target"), ("from", "to"), ONTOLOGY, ("src", "dst"), ("pre", "post")]
-
-_SEPARATORS = ("\t", ";", "|", ",", " ")
-_SAMPLE = 200
+Rows = dict[int, list[str]]
+"""The cells of some lines, by their numbers."""
 
 
 class Layout(NamedTuple):
     separator: str
-    """A space stands for any run of white space."""
     start: int
-    """The number of lines above the table's first row."""
+    """The number of the table's first line."""
     width: int
     ends: tuple[str, str] | None
     """The titles of the source and the target, if the first row has them."""
-    above: list[list[str]]
-    """The cells of the lines that were passed over."""
+    above: Rows
+    """The lines that were passed over."""
 
 
-def as_title(cell: str) -> str:
-    """`numpy.savetxt` writes a `#` before the header."""
-    return cell.lstrip("# ").strip().lower()
+def readings_of(lines: Mapping[int, str], separator: str | None) -> dict[str, Rows]:
+    """What each possible separator makes of the lines."""
+    return {
+        option: {number: split_cells(line, option) for number, line in lines.items()}
+        for option in ([separator] if separator else SEPARATORS)
+    }
 
 
-def _cells(line: str, separator: str) -> list[str]:
-    if separator == " ":
-        line = " ".join(line.split())
-    try:
-        cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])
-    except csv.Error as error:
-        raise ValueError(f"It is not a table of edges: {error}.") from None
-    return [cell.strip() for cell in cells]
+def titled_layout(
+    readings: dict[str, Rows], headers: Sequence[tuple[str, str]]
+) -> Layout | None:
+    """The layout under the first line that has one of these pairs of titles."""
+    for separator, lines in readings.items():
+        if separator == " " and " " not in _fitting(readings):
+            break
+        for number, cells in lines.items():
+            titles = [title for title in map(as_title, cells) if title]
+            ends = next((pair for pair in headers if set(pair) <= set(titles)), None)
+            # "Edges from genes to terms" is a title; it is no header of five columns.
+            is_prose = separator == " " and len(titles) > _usual_width(_rows(lines))
+            if ends and (not is_prose or set(ends) == set(titles[:2])):
+                return _layout(lines, separator, number, ends)
+    return None
+
+
+def untitled_layout(readings: dict[str, Rows]) -> Layout:
+    fitting = _fitting(readings)
+    if not fitting:
+        raise ValueError(
+            "Its first lines do not have two columns separated by "
+            f"{listing([*readings])}. If it is an edge list, pass its `separator`."
+        )
+    if len(fitting) > 1:
+        raise ValueError(
+            f"Its columns could be separated by any of {listing(fitting)}. Pass "
+            "`separator`."
+        )
+    lines = readings[fitting[0]]
+    return _layout(lines, fitting[0], min(_rows(lines)), None)
+
+
+def _layout(
+    lines: Rows, separator: str, start: int, ends: tuple[str, str] | None
+) -> Layout:
+    width = max(len(cells) for number, cells in lines.items() if number >= start)
+    above = {number: cells for number, cells in lines.items() if number < start}
+    return Layout(separator, start, width, ends, above)
 
 
 def _filled(cells: list[str]) -> int:
     return sum(map(bool, cells))
 
 
-def is_comment(first_cell: str) -> bool:
-    """A name may start with `#`, but not with `#` and a space."""
-    return first_cell[:2] in ("#", "# ")
-
-
-def _is_row(cells: list[str]) -> bool:
-    return _filled(cells) >= 2 and not is_comment(cells[0])
-
-
-def _only_separator(tables: dict[str, list[list[str]]]) -> str:
-    """The separator that splits most lines, for a file without a known header."""
-    widths = {}
-    for separator, table in tables.items():
-        counts = [_filled(cells) for cells in table if _is_row(cells)]
-        others = sum(_filled(cells) == 1 and cells[0][:1] != "#" for cells in table)
-        if len(counts) >= max(others, 1):
-            widths[separator] = sorted(counts)[(len(counts) - 1) // 2]
-    # Names hold spaces and commas far more often than tabs, and prose is no table.
-    if len(tables) > 1 and " " in widths and (len(widths) > 1 or widths[" "] > 3):
-        del widths[" "]
-    if "\t" in widths:
-        return "\t"
-    best = [s for s, width in widths.items() if width == max(widths.values())]
-    if not best:
-        raise ValueError(
-            f"Its first lines do not have two columns separated by {listing([*tables])}."
-            " If it is an edge list, pass its `separator`."
-        )
-    if len(best) > 1:
-        raise ValueError(
-            f"Its columns could be separated by any of {listing(best)}. Pass `separator`."
-        )
-    return best[0]
-
-
-def find_layout(
-    text: str, separator: str | None, headers: Sequence[tuple[str, str]]
-) -> Layout:
-    """`headers` are the pairs of titles that mark a line as the header."""
-    lines = text.split("\n", _SAMPLE)[:_SAMPLE]
-    tables = {
-        option: [_cells(line, option) for line in lines]
-        for option in ([separator] if separator else _SEPARATORS)
+def _rows(lines: Rows) -> Rows:
+    """The lines that could be edges."""
+    return {
+        number: cells
+        for number, cells in lines.items()
+        if _filled(cells) >= 2 and not is_comment(cells[0])
     }
 
-    def layout(separator: str, start: int, ends: tuple[str, str] | None) -> Layout:
-        table = tables[separator]
-        width = max(map(len, table[start:]))
-        return Layout(separator, start, width, ends, table[:start])
 
-    for option, table in tables.items():
-        # "Edges from genes to terms" is a title; it is no header of five columns.
-        if option == " " and _only_separator(tables) != " ":
-            break
-        for start, cells in enumerate(table):
-            titles = [title for title in map(as_title, cells) if title or option != " "]
-            ends = next((pair for pair in headers if set(pair) <= set(titles)), None)
-            if ends and (option != " " or set(ends) == set(titles[:2])):
-                return layout(option, start, ends)
-    separator = _only_separator(tables)
-    return layout(separator, [*map(_is_row, tables[separator])].index(True), None)
+def _usual_width(rows: Rows) -> int:
+    return median_low(map(len, rows.values()))
+
+
+def _fitting(readings: dict[str, Rows]) -> list[str]:
+    """The separators that split most lines, less those that the file speaks against."""
+    tables = {}
+    for separator, lines in readings.items():
+        rows = _rows(lines)
+        whole = sum(_filled(c) == 1 and c[0][:1] not in "#%" for c in lines.values())
+        if len(rows) >= max(whole, 1):
+            tables[separator] = rows
+    if len(readings) == 1:
+        return [*tables]
+    marks = [separator for separator in tables if not separator.isspace()]
+    for blank in {"\t", " "} & tables.keys():
+        if any(_pads(tables[blank], mark) for mark in marks):
+            del tables[blank]
+    if "\t" in tables:  # no name holds a tab
+        return ["\t"]
+    if "," in marks and any(_has_decimal_commas(tables[m]) for m in marks if m != ","):
+        marks.remove(",")
+    # A separator splits every line of its table, so one that skips a line gives way.
+    marks = [
+        mark
+        for mark in marks
+        if not any(_skips(tables[mark], tables[other]) for other in marks)
+    ] or marks
+    if " " in tables and _spaces_fit(tables[" "], {m: tables[m] for m in marks}):
+        return [*marks, " "]
+    return marks
+
+
+def _pads(rows: Rows, mark: str) -> bool:
+    """Whether the white space only stands beside the mark, as in `a, b`."""
+    padded = sum(c[0].endswith(mark) or c[1].startswith(mark) for c in rows.values())
+    return 2 * padded > len(rows)
+
+
+def _has_decimal_commas(rows: Rows) -> bool:
+    """Whether most rows have commas in numbers behind the two names, and only there."""
+    decimal = sum(
+        all(
+            place > 1 and is_number(cell)
+            for place, cell in enumerate(row)
+            if "," in cell
+        )
+        for row in rows.values()
+    )
+    return 2 * decimal > len(rows)
+
+
+def _skips(rows: Rows, other: Rows) -> bool:
+    first = min(rows)
+    return any(number > first and number not in rows for number in other)
+
+
+def _spaces_fit(rows: Rows, marks: dict[str, Rows]) -> bool:
+    """Names and prose hold spaces too, but those seldom make columns of a table."""
+    disputed = {number for table in marks.values() for number in table}
+    if disputed:
+        rows = {number: cells for number, cells in rows.items() if number in disputed}
+    if not rows:
+        return False
+    width = _usual_width(rows)
+    even = [cells for cells in rows.values() if len(cells) == width]
+    if not marks:
+        return width <= 3 or len(even) >= len(rows) - 1  # all but a header or a title
+    if any(len(rows.get(number, ())) != width for number in sorted(disputed)[1:]):
+        return False
+    has_path = not {cells[0] for cells in even}.isdisjoint(cells[1] for cells in even)
+    if has_path or ("," in marks and _has_decimal_commas(rows)):
+        return True
+    # Identifiers often hold a bar, as `TP53|7157` does, and now and then a semicolon.
+    return all(
+        all(is_number(cell) or is_missing(cell) for cell in rest)
+        and ("|" in marks or (";" in source and ";" in target))
+        for source, target, *rest in even
+    )

@@ -15,9 +15,13 @@ def is_number(cell: str) -> bool:
     return bool(_NUMBER.fullmatch(cell))
 
 
+def is_missing(cell: str) -> bool:
+    return cell.lower() in _MISSING
+
+
 def are_numbers(cells: np.ndarray) -> bool:
     """Whether most of the first cells that hold anything hold numbers."""
-    given = [cell for cell in cells[:1000] if cell.lower() not in _MISSING]
+    given = [cell for cell in cells[:1000] if not is_missing(cell)]
     return 2 * sum(map(is_number, given)) > len(given)
 
 
@@ -60,7 +64,7 @@ def parse_weights(
         try:
             return float(cell.replace(",", "."))
         except ValueError:
-            return np.nan if cell.lower() in _MISSING else np.inf
+            return np.nan if is_missing(cell) else np.inf
 
     weights = np.fromiter(map(parse, cells), float, len(cells))
     for row in np.flatnonzero(np.isinf(weights)):
