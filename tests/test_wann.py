@@ -1,5 +1,7 @@
 import json
+import pickle
 
+import equinox as eqx
 import jax
 import numpy as np
 import pytest
@@ -82,6 +84,27 @@ def test_a_matrix_saved_by_a_spreadsheet_is_the_same(path):
     np.testing.assert_array_equal(gffn.read_wann(path, 3, 2).flat_params(), expected)
 
 
+def test_a_count_that_is_too_small_is_refused_with_the_likely_one(tmp_path):
+    table = np.zeros((8, 9))
+    table[:4, 4], table[4, 5:8], table[:, -1] = 1, 1, 1
+    np.savetxt(tmp_path / "net.out", table, delimiter=",")
+    for counts, advice in [((1, 3), "n_inputs=3"), ((3, 1), "n_outputs=3")]:
+        with pytest.raises(ValueError, match=advice):
+            gffn.read_wann(tmp_path / "net.out", *counts)
+
+    table[:4, 4] = np.nan  # a hidden node whose links are all disabled is no input
+    np.savetxt(tmp_path / "net.out.gz", table, delimiter=",")
+    assert gffn.read_wann(tmp_path / "net.out.gz", 3, 3).inputs == (1, 2, 3)
+
+
+def test_a_pickled_network_is_the_same_and_can_be_saved(path, tmp_path):
+    net = gffn.read_wann(path, 3, 2)
+    copied = pickle.loads(pickle.dumps(net))
+    assert eqx.tree_equal(copied, net)
+    gffn.save(tmp_path / "net.npz", copied)
+    assert eqx.tree_equal(gffn.load(tmp_path / "net.npz"), net)
+
+
 def test_slopes_match_finite_differences():
     z = normal(0, 50)
     slopes = jax.jit(lambda z: [t.slope(z, t(z)) for t in WANN_TRANSFERS.values()])(z)
@@ -101,6 +124,9 @@ def test_published_networks(data, name, tuned, n_inputs, n_outputs, offset):
         net = gffn.read_wann(path, n_inputs, n_outputs, *given)
         expected = evaluate(table, x, n_outputs, weights)
         np.testing.assert_allclose(net(x), expected, atol=1e-9)
+    for count in range(1, n_inputs):
+        with pytest.raises(ValueError, match=f"n_inputs={n_inputs}"):
+            gffn.read_wann(path, count, n_outputs)
 
 
 @pytest.mark.parametrize(
@@ -116,7 +142,9 @@ def test_published_networks(data, name, tuned, n_inputs, n_outputs, offset):
         ("0,1,1,1\n0,0,1,1\n0,0,0,1", {}, "at most 0 inputs"),
         ("0,0,1,1\n0,0,1,1\n0,0,0,1", {"n_inputs": 2}, "cannot hold"),
         ("0,0,1,1\n0,0,1,1\n0,0,0,1", {"weights": [1, 2, 3]}, "has 2 links"),
-        ("0,0,1,1\n0,0,1,1\n0,0,0,1", {"weights": [1, "x"]}, "finite numbers"),
+        ("0,0,1,1\n0,0,1,1\n0,0,0,1", {"weights": [1, "x"]}, "real numbers"),
+        ("0,0,1,1\n0,0,1,1\n0,0,0,1", {"weights": [1, np.nan]}, "finite numbers"),
+        ("0,0,1,1\n0,0,1,1\n0,0,0,1", {"offset": np.nan}, "finite number"),
     ],
 )
 def test_refusals(tmp_path, text, options, cause):

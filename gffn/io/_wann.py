@@ -10,7 +10,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
 from ..graph import Graph, Ragged, offsets
-from ..network import FROZEN, Declaration, Network
+from ..network import FROZEN, Declaration, Network, as_floats
 from ..neurons import Perceptron
 from ._assemble import assemble
 from ._evolved import WANN_TRANSFERS
@@ -34,7 +34,8 @@ def read_wann(
 
     **Arguments:**
 
-    - `n_inputs`, `n_outputs`: the file holds neither. The constant is not an input.
+    - `n_inputs`, `n_outputs`: the file holds neither, but a count that its links speak
+      against is refused. The constant is not an input.
     - `weights`: by default the file's own. A number is one parameter that all edges
       share. A `.wann.json` file or a list gives one weight for each link, row by row.
     - `offset`: added to every weight.
@@ -44,6 +45,7 @@ def read_wann(
         links = np.nan_to_num(table[:, :-1])
         source, target = np.nonzero(links)
         _check_roles(source, target, len(table), n_inputs, n_outputs)
+        _check_for_more(table, n_inputs, n_outputs)
         rows = np.array([0, *range(n_inputs + 1, len(table))])
         activations = np.append(1, table[rows[1:], -1])
         for place in np.flatnonzero(~np.isin(activations, [*WANN_TRANSFERS])):
@@ -58,6 +60,9 @@ def read_wann(
             given = _tuned(parse_json(read_text(weights, encoding)), len(source))
     else:
         given = _as_weights(weights, len(source))
+
+    if not np.isfinite(offset):
+        raise ValueError(f"`offset` must be a finite number, but got {offset}.")
 
     # Inputs come first in a graph, so the constant moves behind them.
     names = (*range(1, n_inputs + 1), *rows.tolist())
@@ -124,6 +129,30 @@ def _check_roles(
         )
 
 
+def _check_for_more(table: np.ndarray, n_inputs: int, n_outputs: int) -> None:
+    """A hidden node is made by splitting a link, so it has one in and one out.
+
+    These may have been disabled since, which leaves a NaN.
+    """
+    is_link, activation = table[:, :-1] != 0, table[:, -1]
+    hidden = np.arange(n_inputs + 1, len(table) - n_outputs)
+    like_input = ~is_link[:, hidden].any(0)
+    if (activation[: n_inputs + 1] == activation[0]).all():  # only hidden ones mutate
+        like_input &= activation[hidden] == activation[0]
+    if more := int(like_input.cumprod().sum()):
+        raise ValueError(
+            f"Node {hidden[0]} has no link into it, as an input has none. The network "
+            f"seems to have {n_inputs + more} inputs, not {n_inputs}: pass "
+            f"`n_inputs={n_inputs + more}`."
+        )
+    if more := int((~is_link[hidden[::-1]].any(1)).cumprod().sum()):
+        raise ValueError(
+            f"Node {hidden[-1]} has no link out of it, as an output has none. The "
+            f"network seems to have {n_outputs + more} outputs, not {n_outputs}: pass "
+            f"`n_outputs={n_outputs + more}`."
+        )
+
+
 def _tuned(parsed: Any, count: int) -> Float[np.ndarray, " links"]:
     if not (isinstance(parsed, list) and parsed and isinstance(parsed[0], list)):
         raise ValueError("It must be a list whose first element lists the weights.")
@@ -131,10 +160,7 @@ def _tuned(parsed: Any, count: int) -> Float[np.ndarray, " links"]:
 
 
 def _as_weights(weights: Any, count: int) -> Float[np.ndarray, " *links"]:
-    try:
-        array = np.asarray(weights, float)
-    except (ValueError, TypeError, OverflowError):
-        array = np.array(np.nan)
+    array = np.asarray(as_floats(weights, "The list of weights"))
     if not np.isfinite(array).all():
         raise ValueError("The weights must be finite numbers.")
     if array.shape not in [(), (count,)]:
