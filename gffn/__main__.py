@@ -1,6 +1,7 @@
-"""`python -m gffn [EDGES [--reverse]]`: builds a network, checks its rules, trains it."""
+"""`python -m gffn [EDGES]`: builds a network, checks its rules, trains it."""
 
 import argparse
+import re
 import sys
 import time
 from collections.abc import Sequence
@@ -15,7 +16,7 @@ from jaxtyping import Array, Float
 
 from .derivatives import jvp, vjp
 from .graph import Graph, Ragged
-from .io import read_edges
+from .io import FORMATS, merge_repeated, read_edges
 from .network import Network, from_edges
 from .train import fit
 
@@ -144,7 +145,7 @@ def _train(net: Network, task: _Task) -> None:
         print(f"  {name:<10}{before:.4g} -> {after:.4g}")
 
 
-def main(arguments: Sequence[str] | None = None) -> None:
+def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="python -m gffn",
         description="Builds a network of tanh neurons, shows its plan, checks both "
@@ -154,31 +155,69 @@ def main(arguments: Sequence[str] | None = None) -> None:
         "edges",
         nargs="?",
         metavar="EDGES",
-        help="a text file with a source and a target on each line, to train on a "
-        "synthetic target; by default an embedded example",
+        help="any file that gffn.read_edges reads, to train on a synthetic target; by "
+        "default an embedded example",
     )
-    parser.add_argument(
-        "--reverse", action="store_true", help="the file gives each target first"
-    )
-    parser.add_argument(
+    add = parser.add_argument_group(
+        "reading EDGES", argument_default=argparse.SUPPRESS
+    ).add_argument
+    add("--format", choices=FORMATS, help="by default from the suffix, or a table")
+    add("--reverse", action="store_true", help="the file gives each target first")
+    add(
         "--header",
         action=argparse.BooleanOptionalAction,
-        help="whether the first line holds titles, where the file leaves that open",
+        help="whether the first row holds titles",
     )
-    options = parser.parse_args(arguments)
-    path, started, rng = options.edges, time.perf_counter(), np.random.default_rng(0)
-    if options.reverse and path is None:
-        sys.exit("gffn: --reverse needs a file of EDGES.")
+    add(
+        "--titles",
+        dest="header",
+        nargs=2,
+        metavar=("SOURCE", "TARGET"),
+        help="the titles of the two columns of names",
+    )
+    add(
+        "--separator",
+        type=lambda text: text.replace(r"\t", "\t"),
+        help=r"the character between the columns; \t is a tab",
+    )
+    add("--decimal", choices=[".", ","], metavar="MARK", help="a point or a comma")
+    add("--skip", type=int, metavar="LINES", help="how many to ignore at the top")
+    add("--encoding", help="by default UTF-8")
+    add(
+        "--merge-repeated",
+        action="store_true",
+        help="make one edge of a repeated pair, with the sum of its weights",
+    )
+    return parser
+
+
+def _with_flags(message: str) -> str:
+    """Turns an error's advice for Python into advice for the command line."""
+    for advice, flag in [
+        (r"header=False", "--no-header"),
+        (r"header=\(.*?\)", "--titles SOURCE TARGET"),
+        (r"(header|reverse)=True", r"--\1"),
+        (r'(format|decimal|encoding|skip)="?([^`"]*)"?', r"--\1 \2"),
+        (r"(format|header|separator|decimal|encoding|skip)", r"--\1"),
+        (r"gffn\.merge_repeated", "--merge-repeated"),
+    ]:
+        message = re.sub(f"`{advice}`", f"`{flag}`", message)
+    return re.sub(r"`gffn\.\w+`", r"\g<0> in Python", " ".join(message.splitlines()))
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    options = vars(_parser().parse_args(arguments))
+    path, started = options.pop("edges"), time.perf_counter()
+    if options and path is None:
+        sys.exit("gffn: each of these options needs a file of EDGES.")
+    merges, rng = options.pop("merge_repeated", False), np.random.default_rng(0)
     try:
-        if path is None:
-            edges = _example_edges()
-        else:
-            edges = read_edges(path, options.reverse, header=options.header)
-        net = from_edges(edges, key=jr.key(0))
+        edges = _example_edges() if path is None else read_edges(path, **options)
+        net = from_edges(merge_repeated(edges)[0] if merges else edges, key=jr.key(0))
     except OSError as error:
         sys.exit(f"gffn: cannot read {path}: {error.strerror or error}.")
     except ValueError as error:
-        sys.exit(f"gffn: {' '.join(str(error).splitlines())}")
+        sys.exit(f"gffn: {_with_flags(str(error))}")
     print(net.summary(), flush=True)
     _check(net, rng)
     _train(net, _example_task(rng) if path is None else _synthetic_task(net, rng))

@@ -86,3 +86,46 @@ def test_bad_arguments_give_one_line(tmp_path):
         demo.main([str(tmp_path / "absent.csv")])
     with pytest.raises(SystemExit, match="needs a file"):
         demo.main(["--reverse"])
+
+
+@pytest.mark.parametrize(
+    ("text", "advice", "flags", "edges"),
+    [
+        (
+            "0,1,1\n0,0,1\n0,0,0\n",
+            "--format matrix",
+            ["--format", "matrix"],
+            "01 02 12",
+        ),
+        ("a\tpp\th\ty\n", "--format sif", ["--format", "sif"], "ah ay"),
+        ("u,v\na,h\n", "--header", ["--header"], "ah"),
+        ("u,v\na,h\n", "--no-header", ["--no-header"], "uv ah"),
+        ("u,v\na,h\n", "--titles SOURCE TARGET", ["--titles", "v", "u"], "ha"),
+        ("u,v\na,h\nh,y\n", "--skip 1", ["--skip", "1", "--reverse"], "ha yh"),
+        ("a:h\nh:y\n", "--separator", ["--separator", ":"], "ah hy"),
+        (
+            "a\th\t1,234\n",
+            "--decimal ,",
+            ["--decimal", ",", "--separator", r"\t"],
+            "ah",
+        ),
+        ("from,to\né,h\n", "--encoding", ["--encoding", "cp1252"], "éh"),
+        ("from,to\na,h\na,h\n", "--merge-repeated", ["--merge-repeated"], "ah"),
+    ],
+)
+def test_each_option_that_an_error_advises_is_a_flag(
+    text, advice, flags, edges, tmp_path, monkeypatch
+):
+    path, built = tmp_path / "edges.txt", []
+    path.write_text(text, "cp1252")
+    with pytest.raises(SystemExit, match=f"`{advice}`"):
+        demo.main([str(path)])
+
+    def stop_at(edges, key):
+        built.extend(edges["source"] + edges["target"])
+        sys.exit()
+
+    monkeypatch.setattr(demo, "from_edges", stop_at)
+    with pytest.raises(SystemExit):
+        demo.main([str(path), *flags])
+    assert built == edges.split()
