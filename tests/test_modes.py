@@ -44,6 +44,8 @@ def test_inference_mode_turns_dropout_off_and_adds_no_leaf(noisy):
     assert values(off) == {1} and values(eqx.nn.inference_mode(off, False)) == {0, 2}
     gradient = jax.grad(lambda net: net(XS, key=KEY).mean())(off)
     assert gradient.flat_params().tolist() == [1, 1, 1, 1]
+    params, rest = eqx.partition(noisy, eqx.is_array)
+    assert values(eqx.combine(params, eqx.nn.inference_mode(rest))) == {1}
     for derived in off.freeze("h"), off.with_outputs("h"), node(off):
         assert values(derived) == {1}
 

@@ -1,12 +1,19 @@
 """JAX's tools for debugging, exporting and saving work on networks."""
 
+import gc
+import pickle
+
+import equinox as eqx
 import jax
+import jax.extend
 import jax.numpy as jnp
 import numpy as np
+import orbax.checkpoint as ocp
 import pytest
 from jax.experimental import checkify
 
 import gffn
+from gffn.neurons import RADIAL, TRANSFERS
 
 from .graphs import normal, window_edges
 from .oracle import Oracle, assert_close
@@ -64,3 +71,51 @@ def test_export_with_a_symbolic_batch(key, mapped):
     )
     xs = normal(0, 1 if mapped else 35, net.in_size)
     assert_close(exported.call(xs), with_gradient(oracle)(xs))
+
+
+def test_neurons_and_networks_pickle_with_any_of_jaxs_functions(key):
+    functions = [
+        *TRANSFERS.values(),
+        *RADIAL.values(),
+        jnp.abs,
+        jax.nn.elu,
+        jax.nn.relu6,
+    ]
+    neurons = [
+        gffn.Perceptron(len(functions), functions),
+        gffn.Perceptron(1, jax.nn.leaky_relu),
+        gffn.Perceptron(1, gffn.Transfer("max", jnp.abs, jnp.maximum)),
+        gffn.AutodiffNeuron(eqx.nn.Sequential([eqx.nn.Lambda(jnp.sin)])),
+    ]
+    net = gffn.Network(
+        {"x": 1}, {i: (n, ["x"]) for i, n in enumerate(neurons)}, key=key
+    )
+    assert eqx.tree_equal(pickle.loads(pickle.dumps((net, neurons))), (net, neurons))
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning:orbax")
+@pytest.mark.parametrize("inference", [False, True])
+def test_orbax_restores_a_network_that_has_empty_fields(key, tmp_path, inference):
+    nodes = {"constant": (gffn.Perceptron(), []), "r": (gffn.RotatedWavelet(), ["x"])}
+    net = gffn.Network({"x": 1}, nodes, key=key)
+    nets = eqx.nn.inference_mode([net, net.freeze("constant").separate("r")], inference)
+    with ocp.StandardCheckpointer() as checkpointer:
+        checkpointer.save(tmp_path / "nets", nets)
+        blank = jax.tree.map(jnp.zeros_like, nets)
+        assert eqx.tree_equal(checkpointer.restore(tmp_path / "nets", blank), nets)
+
+
+def test_a_dropped_networks_programs_are_freed(key):
+    def live():
+        gc.collect()
+        return len(jax.extend.backend.get_backend().live_executables())
+
+    counts, net = [], gffn.mlp([1, 1], key=key)
+    for name in range(7):
+        net = net.add_input(name, 1, net.outputs)
+        xs = np.ones((2, net.in_size))
+        net(xs), gffn.jvp(net, xs, net), gffn.vjp(net, xs)[1](xs[:, :1])
+        gffn.jacobian(net, xs)
+        if name >= 5:
+            counts.append(live())
+    assert counts[1] <= counts[0]

@@ -11,7 +11,7 @@ import jax
 import numpy as np
 
 from ..graph import Indices, digest, offsets, ranges
-from ..neurons import networks_in
+from ..neurons import networks_in, picklable
 
 
 class Slot(NamedTuple):
@@ -62,7 +62,7 @@ class Skeleton:
 
     def __reduce__(self) -> tuple:
         """Pickles the module: a treedef and a hash hold only within one process."""
-        return _of_hollow, (jax.tree.unflatten(self.treedef, self.leaves),)
+        return _of_hollow, (picklable(jax.tree.unflatten(self.treedef, self.leaves)),)
 
     @cached_property
     def _hash(self) -> int:

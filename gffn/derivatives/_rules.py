@@ -27,7 +27,7 @@ from ..neurons import evolve
 def float_inputs(net: Network, x: Any, what: str = "The input") -> Labelled:
     """`x` as an array `[..., inputs]` that can be differentiated."""
     x, rows = read_inputs(net.structure.blueprint, x, what)
-    x = x if isinstance(x, jax.Array) else jnp.asarray(x)
+    x = x if isinstance(x, jax.Array) else jax.device_put(x)
     is_float = jnp.issubdtype(x.dtype, jnp.inexact)
     return Labelled(x if is_float else x.astype(at_least_float32(net.dtype)), rows)
 

@@ -4,7 +4,7 @@ That function finds `inference` among a tree's nodes and puts a bool in its plac
 leaf, the bool would make `jax.grad` and Optax fail. So it is wrapped as it is stored.
 """
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import jax
@@ -15,10 +15,14 @@ import jax
 class Inference:
     """A truth value that is a pytree without leaves."""
 
-    is_on: bool = field(default=False, metadata={"static": True})
+    mark: tuple[()] | None = None
+    """With `None` for false, `eqx.combine` takes the flag from a part that has it set."""
 
     def __bool__(self) -> bool:
-        return self.is_on
+        return isinstance(self.mark, tuple)
+
+    def __repr__(self) -> str:
+        return repr(bool(self))
 
 
 class InferenceField:
@@ -26,4 +30,6 @@ class InferenceField:
         return False if net is None else vars(net)["inference"]  # the field's default
 
     def __set__(self, net: object, value: object) -> None:
-        vars(net)["inference"] = Inference(value) if isinstance(value, bool) else value
+        if isinstance(value, bool):
+            value = Inference(() if value else None)
+        vars(net)["inference"] = value

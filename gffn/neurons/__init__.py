@@ -22,6 +22,7 @@ from ._inner import dropout_in as dropout_in
 from ._inner import networks_in as networks_in
 from ._module import AbstractCopyable as AbstractCopyable
 from ._module import evolve as evolve
+from ._module import picklable as picklable
 from ._parameter_free import Add as Add
 from ._parameter_free import Concatenate as Concatenate
 from ._parameter_free import Multiply as Multiply
