@@ -7,10 +7,9 @@ after the function has gone. So these take a network's fields, and never the net
 
 from collections import deque
 from collections.abc import Callable, Sequence
-from copy import copy
 from functools import lru_cache, wraps
 from typing import TYPE_CHECKING, Any
-from weakref import WeakValueDictionary, proxy
+from weakref import WeakValueDictionary
 
 import equinox as eqx
 import jax
@@ -25,9 +24,8 @@ class Programs:
 
     def __init__(self, structure: "Structure"):
         self.jitted: dict[Callable, Callable] = {}
-        # What is traced sees a copy that keeps nothing alive, wherever JAX stores it.
-        self.structure = copy(structure)
-        vars(self.structure).update(vars(structure), programs=proxy(self))
+        self.structure = structure.borrower()
+        """What is traced sees this, so JAX keeps no program alive by storing it."""
 
 
 _in_use: "WeakValueDictionary[Structure, Programs]" = WeakValueDictionary()

@@ -99,8 +99,18 @@ class Structure:
         return circuit_of(self.blueprint)
 
     @cached_property
-    def programs(self) -> Programs:
+    def _own_programs(self) -> Programs | None:
         return programs_of(self)
+
+    @property
+    def programs(self) -> Programs:
+        return self._own_programs or programs_of(self)
+
+    def borrower(self) -> "Structure":
+        """An equal structure that finds the same programs, but does not keep them."""
+        other = object.__new__(Structure)
+        vars(other).update(vars(self), _own_programs=None)
+        return other
 
     @property
     def is_plain(self) -> bool:
