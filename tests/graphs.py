@@ -8,24 +8,26 @@ import jax.numpy as jnp
 import numpy as np
 
 import gffn
-from gffn.compiler import DEVICES
+from gffn.compiler import DEVICES, Device
 from gffn.neurons import TRANSFERS
 
 PLANS = {
     "cpu": DEVICES["cpu"],
     "gpu": DEVICES["gpu"],
     "tpu": DEVICES["tpu"],
-    "small steps": replace(
-        DEVICES["cpu"],
-        unrolled_levels=0,
-        step_work=24,
-        step_rows=12,
-        step_overhead=1,
-        wide_steps=0,
-        tile=1,
+    "small steps": Device(
+        replace(
+            DEVICES["cpu"].xla,
+            unrolled_levels=0,
+            step_work=24,
+            step_rows=12,
+            step_overhead=1,
+            wide_steps=0,
+            tile=1,
+        )
     ),
-    "lockstep": replace(
-        DEVICES["portable"], unrolled_levels=0, step_work=24, step_rows=12
+    "lockstep": Device(
+        replace(DEVICES["portable"].xla, unrolled_levels=0, step_work=24, step_rows=12)
     ),
 }
 

@@ -10,7 +10,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import gffn
-from gffn.compiler import PAD, Window, plan_of
+from gffn.compiler import plan_of
+from gffn.compiler.xla import PAD, Window
 from gffn.engine import planning_for, route
 
 from .graphs import (

@@ -4,6 +4,7 @@ from ._blueprint import Blueprint as Blueprint
 from ._cells import find_cells as find_cells
 from ._circuit import Circuit as Circuit
 from ._circuit import Column as Column
+from ._circuit import TransferGroup as TransferGroup
 from ._devices import DEVICES as DEVICES
 from ._devices import Device as Device
 from ._kinds import Classified as Classified
@@ -15,17 +16,5 @@ from ._kinds import check_shape as check_shape
 from ._kinds import classify as classify
 from ._passes import circuit_of as circuit_of
 from ._passes import plan_of as plan_of
-from ._plan import PAD as PAD
-from ._plan import Block as Block
-from ._plan import Finish as Finish
-from ._plan import Index as Index
-from ._plan import Mapped as Mapped
-from ._plan import Pass as Pass
-from ._plan import Plan as Plan
-from ._plan import Pull as Pull
-from ._plan import Sparse as Sparse
-from ._plan import Stage as Stage
-from ._plan import Step as Step
-from ._plan import Task as Task
-from ._plan import Window as Window
+from ._schedule import Plan as Plan
 from ._skeleton import Skeleton as Skeleton

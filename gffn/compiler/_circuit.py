@@ -145,12 +145,10 @@ class Circuit:
             for number, (skeleton, _) in enumerate(self.transfers)
         ]
 
-    def linear_family(self, number: int) -> Family | None:
-        """The body, if its edges are linear and so its `combine` is left to `Finish`."""
+    def family(self, number: int) -> Family | None:
+        """The body, if it is edge-wise."""
         body = self.bodies[number]
-        if isinstance(body, Family) and body.linear_field is not None:
-            return body
-        return None
+        return body if isinstance(body, Family) else None
 
     @cached_property
     def pairings(self) -> list[tuple[int, int]]:

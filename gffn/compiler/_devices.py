@@ -1,95 +1,22 @@
-"""What the scheduler assumes of each device. Work is counted in edges per example."""
+"""What the scheduler assumes of each device."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
-import jax
-
-# Values and cotangents of this many entries stay under 32 MiB, above which glibc pages
-# a program's temporary arrays in afresh on every call.
-_MOST_ENTRIES_WHOLE = 3 * 2**20
+from .native import Gpu
+from .xla import TUNINGS, Tuning
 
 
 @dataclass(frozen=True)
 class Device:
-    lockstep: bool
-    """Whether loops need static trip counts; see `Pass`."""
-    unrolled_levels: int
-    """A graph with more levels than this runs its middle as one loop."""
-    unrolls_sparse: bool
-    """Whether levels that are not dense get a stage each in a shallow graph."""
-    dense_above: float
-    """The density from which a matrix product, zeros included, beats a gather."""
-    step_work: int
-    """The most work in one step of a loop."""
-    step_rows: int
-    """The most rows in a step's temporary arrays, where it writes out what it gathers."""
-    step_overhead: int
-    """The fixed cost of a step."""
-    wide_steps: int
-    """How many times larger a step may be if the cores share it; 0 if they always do."""
-    tile: int | None
-    """How many examples go through a loop at once."""
+    xla: Tuning
+    native: Gpu | None = None
+    """What runs the walks, if the device has native code."""
 
-    def for_batch(self, batch: int) -> "Device":
-        """On a CPU, a few examples do not repay waking the cores, and repay filling in
-        a masked matrix only if it is denser. Batches share a plan up to a factor of two.
-        """
-        if batch >= 16 or self.lockstep:
-            return self
-        least = 2 ** (-max(batch.bit_length() - 1, 0) / 2)
-        return replace(self, wide_steps=0, dense_above=max(self.dense_above, least))
-
-    def n_tiles(self, n_rows: int, batch: int) -> int:
-        if self.tile is None:
-            return 1
-        # A small network takes more, which spreads the fixed cost of its steps.
-        tile = self.tile * max(min(1024 // n_rows, 8), 1)
-        # Tiles repeat the forward sweep, which two do not repay unless memory is short.
-        is_whole = batch <= 2 * tile and n_rows * batch <= _MOST_ENTRIES_WHOLE
-        return 1 if is_whole else -(-batch // tile)
-
-
-# Steps whose gathered rows stay in the first two cache levels; measured on x86.
-_CPU = Device(
-    lockstep=False,
-    unrolled_levels=12,
-    unrolls_sparse=False,
-    dense_above=0.2,
-    step_work=1280,
-    step_rows=128,
-    # From JAX 0.12 a loop of small steps is one kernel. Before, each operation is one.
-    step_overhead=4 if jax.__version_info__ >= (0, 12) else 100,
-    wide_steps=32,
-    tile=256,
-)
-
-# A launch takes microseconds, in which a GPU does thousands of edges for a batch of
-# hundreds, so steps are whole levels. These figures follow from that ratio and from
-# the ratio of arithmetic to memory speed; they are not measured.
-_GPU = Device(
-    lockstep=True,
-    unrolled_levels=32,
-    unrolls_sparse=True,
-    dense_above=1 / 48,
-    step_work=2**16,
-    step_rows=2**16,
-    step_overhead=2**12,
-    wide_steps=0,
-    tile=8192,
-)
 
 DEVICES = {
-    "cpu": _CPU,
-    "gpu": _GPU,
-    "tpu": replace(_GPU, dense_above=1 / 1024),
-    # For derivatives of higher order, which JAX takes while the device is unknown.
-    "portable": replace(
-        _CPU,
-        lockstep=True,
-        step_work=1024,
-        step_rows=1024,
-        step_overhead=64,
-        wide_steps=0,
-        tile=None,
-    ),
+    "cpu": Device(TUNINGS["cpu"]),
+    "cuda": Device(TUNINGS["cuda"], Gpu()),
+    "gpu": Device(TUNINGS["gpu"]),
+    "tpu": Device(TUNINGS["tpu"]),
+    "portable": Device(TUNINGS["portable"]),
 }

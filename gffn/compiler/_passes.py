@@ -8,8 +8,7 @@ from ._blueprint import Blueprint
 from ._circuit import Circuit, levels
 from ._devices import Device
 from ._inline import inline
-from ._plan import Plan
-from ._schedule import schedule
+from ._schedule import Plan, schedule
 
 
 def circuit_of(blueprint: Blueprint) -> Circuit:
@@ -25,11 +24,16 @@ def circuit_of(blueprint: Blueprint) -> Circuit:
 
 
 def plan_of(
-    blueprint: Blueprint, visit: Bool[np.ndarray, " atoms"], device: Device
+    blueprint: Blueprint,
+    visit: Bool[np.ndarray, " atoms"],
+    device: Device,
+    walkable: Bool[np.ndarray, " atoms"] | None = None,
 ) -> Plan:
     """Groups the visited atoms into tasks, and schedules these for the device."""
-    key = digest(visit), device
+    key = digest(visit, walkable), device
     if key not in blueprint.compiled:
         atoms = np.flatnonzero(visit)
-        blueprint.compiled[key] = schedule(circuit_of(blueprint), atoms, device)
+        blueprint.compiled[key] = schedule(
+            circuit_of(blueprint), atoms, device, walkable
+        )
     return blueprint.compiled[key]

@@ -1,155 +1,57 @@
-"""Chooses, level by level, between matrix products, gathers and loops."""
-
-from dataclasses import replace
-from itertools import takewhile
+"""Shares the levels out between the back ends."""
 
 import numpy as np
+from jaxtyping import Bool
 
 from ..graph import Indices, Ragged
-from ._blocks import Rounds
-from ._cells import SMALLEST_CELL, find_cells
+from . import xla
+from ._cells import SMALLEST_CELL
 from ._circuit import Circuit
 from ._devices import Device
-from ._kinds import Family, General, Routing
-from ._plan import Plan, Stage, Task
-from ._sparse import Edges, routed_edges, weighted_edges
-from ._stages import edge_stages, stage
+from .native import Walk
 
-# An unrolled level is more code, so it has few products, and beside a loop large ones.
-_MOST_PRODUCTS, _MOST_AT_EACH_END, _LEAST_WORK_BESIDE_LOOP = 6, 3, 1024
-_MOST_MASKED_ENTRIES = 2**24
-# Terms that are written out leave the cache beyond this many, and go in a loop.
-_MOST_TERMS = 4096
+type Plan = list[xla.Stage | Walk]
+
+_MOST_CHANGES = 8
 
 
-def schedule(circuit: Circuit, atoms: Indices, device: Device) -> Plan:
-    """A shallow graph gets a stage for each level. Any other has one loop, between a
-    few dense levels at its ends, so that its program does not grow with its depth.
-    """
+def schedule(
+    circuit: Circuit,
+    atoms: Indices,
+    device: Device,
+    walkable: Bool[np.ndarray, " atoms"] | None,
+) -> Plan:
+    """Native code walks all levels but those that are dense or that it cannot run."""
+    if walkable is None or not len(atoms):
+        return [*xla.stages_of(circuit, atoms, device.xla)]
     by_level = Ragged.grouped(circuit.level[atoms], atoms, 0)
-    levels = np.flatnonzero(by_level.lengths).tolist()
+    levels = np.flatnonzero(by_level.lengths)
+    edges = by_level.sum((circuit.size * circuit.fan_in)[by_level.values])[levels]
+    is_xla = by_level.sum((~walkable[by_level.values]).astype(int))[levels] > 0
 
-    def dense(level: int, least_work: int = 0) -> Stage | None:
-        own = by_level[level]
-        if (circuit.size[own] * circuit.fan_in[own]).sum() < least_work:
-            return None
-        return _dense_stage(circuit, level, own, device)
+    def is_product(level: int) -> bool:
+        return xla.is_product(circuit, by_level[level], device.xla)
 
-    def ragged(levels: list[int]) -> list[Stage]:
-        own = by_level.take(np.array(levels)).values
-        return _ragged_stages(circuit, range(levels[0], levels[-1] + 1), own, device)
-
-    def dense_run(levels: list[int], least_work: int) -> list:
-        return [*takewhile(bool, (dense(level, least_work) for level in levels))]
-
-    if len(levels) <= device.unrolled_levels:
-        if device.unrolls_sparse:
-            # A single level has no stage ahead of it.
-            return [dense(level) or ragged([level])[0] for level in levels]
-        if len(stages := dense_run(levels, 0)) == len(levels):
-            return stages
-    head = dense_run(levels[:_MOST_AT_EACH_END], _LEAST_WORK_BESIDE_LOOP)
-    levels = levels[len(head) :]
-    tail = dense_run(levels[::-1][:_MOST_AT_EACH_END], _LEAST_WORK_BESIDE_LOOP)
-    levels = levels[: len(levels) - len(tail)]
-    return [*head, *(ragged(levels) if levels else []), *tail[::-1]]
-
-
-def _groups(keys: Indices, atoms: Indices) -> list[tuple[int, Indices]]:
-    distinct, place = np.unique(keys, return_inverse=True)
-    members = Ragged.grouped(place, atoms, 0)
-    return [(key, members[i]) for i, key in enumerate(distinct.tolist())]
-
-
-def _dense_stage(
-    circuit: Circuit, level: int, atoms: Indices, device: Device
-) -> Stage | None:
-    """The level as a few whole products, if it can be had so."""
-    whole = replace(device, step_work=2**30, step_rows=2**30, step_overhead=2**30)
-    rounds = Rounds(circuit, range(level, level + 1), whole)
-    tasks: list[Task] = []
-    for number, own in _groups(circuit.body_of[atoms], atoms):
-        body, own = circuit.bodies[number], own[np.argsort(circuit.row[own])]
-        if isinstance(body, General) and (
-            len(own) <= _MOST_PRODUCTS or len(own) * body.fan_in <= device.step_work
-        ):
-            tasks.append(rounds.mapped(number, own))
-        elif isinstance(body, Family) and (
-            body.is_linear_in_parameters
-            or (circuit.size[own] * circuit.fan_in[own]).sum() <= _MOST_TERMS
-        ):
-            cells = find_cells(circuit, own, smallest=0)
-            if len(cells.size) <= _MOST_PRODUCTS // 2:
-                for cell, leader in enumerate(cells.leaders):
-                    shape = int(cells.size[cell]), max(int(circuit.fan_in[leader]), 1)
-                    tasks.append(
-                        rounds.block(number, cells.take(np.array([cell])), *shape)
-                    )
-            elif body.linear_field is not None and _is_dense(circuit, own, device):
-                tasks.append(rounds.masked_block(number, own))
-            else:
-                return None
-        else:
-            return None
-    if len(tasks) > _MOST_PRODUCTS:
-        return None
-    return stage(rounds, [], tasks, _finishes(rounds, atoms))
-
-
-def _is_dense(circuit: Circuit, atoms: Indices, device: Device) -> bool:
-    reads = circuit.sources.take(atoms)
-    entries = int(circuit.size[atoms].sum()) * len(np.unique(reads.values))
-    edges = int((circuit.size[atoms] * reads.lengths).sum())
-    if not 0 < entries * device.dense_above <= edges:
-        return False
-    # Through a nested network a unit can read one row twice; a matrix has one entry.
-    distinct = len(np.unique(reads.owners * circuit.n_rows + reads.values))
-    return distinct == len(reads.values) and entries <= max(
-        _MOST_MASKED_ENTRIES, 4 * edges
+    # In a stack of layers, even the small ones are left to XLA, which fuses them.
+    most_layers = min(
+        circuit.size[atoms].sum() // SMALLEST_CELL, device.xla.unrolled_levels
     )
-
-
-def _ragged_stages(
-    circuit: Circuit, levels: range, atoms: Indices, device: Device
-) -> list[Stage]:
-    rounds = Rounds(circuit, levels, device)
-    edges: list[Edges] = []
-    tasks: list[Task] = []
-    routed = []
-    for number, own in _groups(circuit.body_of[atoms], atoms):
-        body = circuit.bodies[number]
-        if isinstance(body, Routing):
-            routed.append((body, own))
-        elif isinstance(body, General):
-            tasks.append(rounds.mapped(number, own))
-        elif body.linear_field is None:
-            tasks += rounds.blocks(number, find_cells(circuit, own))
+    if len(levels) <= most_layers and all(map(is_product, levels)):
+        return [*xla.stages_of(circuit, atoms, device.xla)]
+    with_products = is_xla.copy()
+    for large in np.flatnonzero(~is_xla & (edges >= device.xla.least_product)):
+        with_products[large] = is_product(levels[large])
+    # Each change of back end is more code, which must not grow with the depth.
+    if np.diff(with_products).sum() <= _MOST_CHANGES:
+        is_xla = with_products
+    elif np.diff(is_xla).sum() > _MOST_CHANGES:
+        is_xla[is_xla.argmax() : len(is_xla) - is_xla[::-1].argmax()] = True
+    plan: Plan = []
+    for run in np.split(np.arange(len(levels)), np.flatnonzero(np.diff(is_xla)) + 1):
+        own, (first, last) = by_level.take(levels[run]).values, levels[run[[0, -1]]]
+        if is_xla[run[0]]:
+            plan += xla.stages_of(circuit, own, device.xla)
         else:
-            cells = find_cells(circuit, own)
-            work = cells.size * circuit.fan_in[cells.leaders]
-            shared = cells.size >= SMALLEST_CELL
-            # Products pay for their code only if they have a fair part of the work.
-            shared &= work[shared].sum() >= max(
-                _LEAST_WORK_BESIDE_LOOP, work.sum() / 10
-            )
-            if shared.any():
-                tasks += rounds.blocks(number, cells.take(np.flatnonzero(shared)))
-            single = cells.take(np.flatnonzero(~shared)).atoms.values
-            column = circuit.body_columns[number][body.linear_field]
-            edges.append(weighted_edges(circuit, single, column))
-    if routed:
-        edges.append(routed_edges(circuit, routed))
-    return edge_stages(rounds, edges, tasks, _finishes(rounds, atoms))
-
-
-def _finishes(rounds: Rounds, atoms: Indices) -> list[Task]:
-    circuit = rounds.circuit
-    linear = [circuit.linear_family(b) is not None for b in range(len(circuit.bodies))]
-    body_of = circuit.body_of[atoms]
-    return [
-        rounds.finish(transfer, None if number < 0 else number, alike)
-        for number, own in _groups(
-            np.where(np.array(linear)[body_of], body_of, -1), atoms
-        )
-        for transfer, alike in _groups(circuit.transfer_of[own], own)
-    ]
+            in_rows = own[np.argsort(circuit.row[own])]
+            plan.append(Walk(circuit, range(first, last + 1), in_rows))
+    return plan

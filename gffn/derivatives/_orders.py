@@ -12,14 +12,12 @@ from typing import NamedTuple
 import numpy as np
 
 from ..compiler import (
-    Block,
     Blueprint,
     Device,
-    Finish,
-    Sparse,
     circuit_of,
     plan_of,
 )
+from ..compiler.xla import Block, Finish, Sparse
 from ..engine import Route, route
 from ..graph import Indices, Ragged, ranges, reachable
 

@@ -10,5 +10,6 @@ from ._primitive import planning_for as planning_for
 from ._route import Route as Route
 from ._route import route as route
 from ._sweeps import Point as Point
+from ._sweeps import plan_for as plan_for
 from ._sweeps import tile_shape as tile_shape
 from ._varying import varying_like as varying_like

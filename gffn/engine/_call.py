@@ -67,8 +67,6 @@ def execute(
 ) -> Bundle:
     if jax.export.is_symbolic_dim(batch := operands.point.x.shape[-2]):
         n_shards = 1
-    else:
-        device = device.for_batch(batch)
     with jax.default_matmul_precision(call.precision):
         if call.maps:
             return _mapped(call, device, operands, n_shards)
@@ -88,9 +86,6 @@ def _mapped(call: Call, device: Device, operands: Operands, n_shards: int) -> Bu
 
     if not call.maps[0]:
         operands = operands._replace(point=point._replace(columns=()))
-    # A loop tuned to the cache stays so only if the members take turns.
-    if not device.lockstep and n_shards == 1 and _sweeps.has_loops(call.route, device):
-        return lax.map(one, operands)
     return jax.vmap(one)(operands)
 
 
@@ -130,7 +125,7 @@ def tiles(call: Call, device: Device, batch: int) -> tuple[int, int]:
     """
     if not jax.export.is_symbolic_dim(batch):
         return _sweeps.tile_shape(call.route, device, batch)
-    size = (device.tile or 256) // 8
+    size = (device.xla.tile or 256) // 8
     return (batch + size - 1) // size, size
 
 

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from ..compiler import Index, Step
-from ._tape import Tape
+from ..compiler.xla import Index, Step
+from ._segmented import SegmentedArray
 
 
 @dataclass
@@ -18,28 +18,28 @@ class Frame:
     """
 
     x: Array
-    params: list[Tape]
-    values: Tape
-    arguments: Tape
+    params: list[SegmentedArray]
+    values: SegmentedArray
+    arguments: SegmentedArray
     """What each row held before its `Finish`."""
-    scale: Tape | None
+    scale: SegmentedArray | None
     """Dropout's factor for each row."""
-    d_params: dict[int, Tape] = field(default_factory=dict)
+    d_params: dict[int, SegmentedArray] = field(default_factory=dict)
     """Only for the columns that are differentiated."""
-    d_values: Tape = field(init=False)
-    d_entries: Tape | None = None
+    d_values: SegmentedArray = field(init=False)
+    d_entries: SegmentedArray | None = None
     """Derivatives that enter or leave at the nodes' own outputs (Definition 8)."""
-    weights: list[Tape] = field(default_factory=list)
+    weights: list[SegmentedArray] = field(default_factory=list)
     """`params` with a zero at the end, for sparse sums. XLA drops the unused ones."""
-    weight_dots: dict[int, Tape] = field(default_factory=dict)
+    weight_dots: dict[int, SegmentedArray] = field(default_factory=dict)
     """Likewise their tangents."""
     local: bool = False
     """Whether to pass no derivatives along edges; see `Route.local`."""
 
     def __post_init__(self) -> None:
-        self.d_values = Tape(self.values.shape, self.values.dtype)
+        self.d_values = SegmentedArray(self.values.shape, self.values.dtype)
 
-    def tapes(self, sweep: str) -> list[Tape]:
+    def tapes(self, sweep: str) -> list[SegmentedArray]:
         """Those that steps of the sweep may read."""
         tapes = [self.values, *([] if sweep == "forward" else [self.d_values])]
         return tapes + (

@@ -76,7 +76,9 @@ def matmul_precision() -> str:
 
 def default_device() -> Device:
     """A guess at the device, for choices that affect only speed."""
-    return planning_for.value or DEVICES.get(jax.default_backend(), DEVICES["gpu"])
+    client = jax.devices()[0].client
+    platform = "cuda" if "cuda" in client.platform_version else client.platform
+    return planning_for.value or DEVICES.get(platform, DEVICES["gpu"])
 
 
 def _call(route: Route, sweep: Any) -> Call:
@@ -145,9 +147,14 @@ def _abstract(*avals: Any, call: Call) -> list[Any]:
 
 
 def _lower(platform: str, context: Any, *arguments: Any, call: Call) -> Any:
-    device = call.device or DEVICES[platform]
     axis_context = context.module_context.axis_context
     n_shards = getattr(axis_context, "num_devices", 1)  # absent under `shard_map`
+    # XLA cannot partition a kernel, and an exported program cannot count on one.
+    is_portable = n_shards > 1 or context.module_context.lowering_parameters.for_export
+    device = (
+        call.device
+        or DEVICES["gpu" if platform == "cuda" and is_portable else platform]
+    )
 
     def program(*leaves: Array) -> list[Array]:
         return _flat(execute(call, device, call.structure.unflatten(leaves), n_shards))
@@ -166,8 +173,8 @@ def _lower(platform: str, context: Any, *arguments: Any, call: Call) -> Any:
 
 
 mlir.register_lowering(sweep_p, partial(_lower, "gpu"))
-mlir.register_lowering(sweep_p, partial(_lower, "cpu"), platform="cpu")
-mlir.register_lowering(sweep_p, partial(_lower, "tpu"), platform="tpu")
+for _platform in "cpu", "cuda", "tpu":
+    mlir.register_lowering(sweep_p, partial(_lower, _platform), platform=_platform)
 
 
 def _is_zero(tangent: object) -> bool:

@@ -3,17 +3,16 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from ..compiler import PAD, Block, Device, Sparse, Stage, plan_of
-from ._finish import n_argument_rows
+from ..compiler import Device, Plan, plan_of
+from ..compiler.native import Walk
+from . import native, xla
 from ._frame import Frame
-from ._passes import run
+from ._residuals import n_argument_rows
 from ._route import Route
-from ._tape import Tape
+from ._segmented import SegmentedArray
 
 Rows = Float[Array, "rows batch"]
 
@@ -36,51 +35,42 @@ def residual_rows(route: Route, point: Point) -> tuple[int, int]:
 
 def _frame(route: Route, point: Point) -> Frame:
     values, arguments = (
-        Tape((length, point.x.shape[1]), point.x.dtype)
+        SegmentedArray((length, point.x.shape[1]), point.x.dtype)
         if known is None
-        else Tape.of(known)
+        else SegmentedArray.of(known)
         for length, known in zip(
             residual_rows(route, point), (point.values, point.arguments), strict=True
         )
     )
-    scale = None if point.scale is None else Tape.of(point.scale)
-    params = [Tape.of(column) for column in point.columns]
-    weights = [Tape.with_zero(column) for column in point.columns]
+    scale = None if point.scale is None else SegmentedArray.of(point.scale)
+    params = [SegmentedArray.of(column) for column in point.columns]
+    weights = [SegmentedArray.with_zero(column) for column in point.columns]
     return Frame(point.x, params, values, arguments, scale, weights=weights)
 
 
-def has_loops(route: Route, device: Device) -> bool:
-    plan = plan_of(route.blueprint, route.needed, device)
-    return any(stage.forward.mode != "unrolled" for stage in plan)
+def plan_for(route: Route, visit: np.ndarray, device: Device) -> Plan:
+    walkable = native.walkable(route.circuit, device) if device.native else None
+    return plan_of(route.blueprint, visit, device, walkable)
 
 
 def tile_shape(route: Route, device: Device, batch: int) -> tuple[int, int]:
-    """How many tiles a batch takes, and of how many examples, padding included.
-
-    Matrix products tile themselves. Anything else needs it for a large batch.
-    """
-    if (count := device.n_tiles(route.circuit.n_rows, batch)) == 1:
+    """How many tiles a batch takes, and of how many examples, padding included."""
+    if (count := device.xla.n_tiles(route.circuit.n_rows, batch)) == 1:
         return 1, batch
-    plan = plan_of(route.blueprint, route.needed, device)
-    operations = [task.operation for stage in plan for task in stage.forward.tasks]
-    is_tiled = has_loops(route, device) or any(
-        isinstance(op, Sparse)
-        or (isinstance(op, Block) and not op.family.is_linear_in_parameters)
-        for op in operations
-    )
+    plan = plan_for(route, route.needed, device)
+    is_tiled = any(not isinstance(s, Walk) and xla.needs_tiles(s) for s in plan)
     return (count, -(-batch // (16 * count)) * 16) if is_tiled else (1, batch)
 
 
 def forward(route: Route, device: Device, point: Point) -> tuple[Rows, Point]:
     """Definition 7: the values at the exits, and the point with all rows filled in."""
     frame = _frame(route, point)
-    # `x` arrives transposed. Before a scatter XLA does that with its own routine; before
-    # a slice update it does it in a fused loop that is ten times slower.
-    frame.values.set(
-        (jnp if has_loops(route, device) else np).arange(len(point.x)), point.x
-    )
-    for stage in plan_of(route.blueprint, route.needed, device):
-        run(stage.forward, "forward", frame)
+    frame.values.set(np.arange(len(point.x)), point.x)
+    for stage in plan_for(route, route.needed, device):
+        if isinstance(stage, Walk):
+            native.forward(stage, frame, device)
+        else:
+            xla.forward(stage, frame)
     y = frame.values.read(route.exits)
     return y, point._replace(
         values=frame.values.array(), arguments=frame.arguments.array()
@@ -94,17 +84,9 @@ def _derivative_frame(
         _, point = forward(route, device, point)
     frame = _frame(route, point)
     frame.local, is_input = route.local, route.entries < len(point.x)
-    if not is_input.any() and has_loops(route, device):
-        # The inputs, often most of an ontology's rows, then need no derivatives.
-        frame.d_values = Tape(frame.values.shape, frame.values.dtype, len(point.x))
     if not is_input.all():
-        frame.d_entries = Tape(frame.values.shape, frame.values.dtype)
+        frame.d_entries = SegmentedArray(frame.values.shape, frame.values.dtype)
     return frame, is_input
-
-
-def _reads_only_below(stage: Stage, row: int) -> bool:
-    tables = jax.tree.leaves([task.steps.sources for task in stage.forward.tasks])
-    return all(((table < row) | (table == PAD)).all() for table in tables)
 
 
 def direct(
@@ -112,18 +94,21 @@ def direct(
 ) -> Rows:
     """Theorem 1."""
     frame, is_input = _derivative_frame(route, device, point)
-    frame.d_params = dict(zip(route.columns, map(Tape.of, dots), strict=True))
-    frame.weight_dots = dict(zip(route.columns, map(Tape.with_zero, dots), strict=True))
-    given = Tape.of(entry_dots)
+    frame.d_params = dict(zip(route.columns, map(SegmentedArray.of, dots), strict=True))
+    frame.weight_dots = dict(
+        zip(route.columns, map(SegmentedArray.with_zero, dots), strict=True)
+    )
+    given = SegmentedArray.of(entry_dots)
     frame.d_values.add(route.entries[is_input], given.read(np.flatnonzero(is_input)))
     if frame.d_entries:
         frame.d_entries.add(
             route.entries[~is_input], given.read(np.flatnonzero(~is_input))
         )
-    for stage in plan_of(route.blueprint, route.visited, device):
-        # An ontology's first stage reads only inputs, whose tangents may all be zero.
-        frame.local = route.local or _reads_only_below(stage, frame.d_values.first)
-        run(stage.forward, "direct", frame)
+    for stage in plan_for(route, route.visited, device):
+        if isinstance(stage, Walk):
+            native.direct(stage, frame, device)
+        else:
+            xla.direct(stage, frame)
     return frame.d_values.read(route.exits)
 
 
@@ -133,13 +118,14 @@ def backprop(
     """Theorems 2 to 5."""
     frame, is_input = _derivative_frame(route, device, point)
     frame.d_params = {
-        c: Tape(point.columns[c].shape, point.x.dtype) for c in route.columns
+        c: SegmentedArray(point.columns[c].shape, point.x.dtype) for c in route.columns
     }
     frame.d_values.add(route.exits, exit_bars)
-    for stage in reversed(plan_of(route.blueprint, route.visited, device)):
-        passes = stage.backward_to_inputs if is_input.any() else stage.backward_to_nodes
-        for one in passes:
-            run(one, "backprop", frame)
+    for stage in reversed(plan_for(route, route.visited, device)):
+        if isinstance(stage, Walk):
+            native.backprop(stage, frame, device, bool(is_input.any()))
+        else:
+            xla.backprop(stage, frame, bool(is_input.any()))
     bars = [tape.array() for tape in frame.d_params.values()]
     if frame.d_entries is None:
         return bars, frame.d_values.read(route.entries)

@@ -92,7 +92,7 @@ def _array(name: str, content: bytes) -> np.ndarray:
     try:
         npy.read_magic(buffer)
         shape, is_fortran, dtype = npy.read_array_header_1_0(buffer)
-    except (ValueError, SyntaxError, TypeError, tokenize.TokenError):
+    except ValueError, SyntaxError, TypeError, tokenize.TokenError:
         raise ValueError(f"Its member {name!r} is not a NumPy array.") from None
     fits = math.prod(shape) * dtype.itemsize == len(content) - buffer.tell()
     if dtype.kind not in "biuf" or is_fortran or not fits:

@@ -220,7 +220,7 @@ def _give_parameters(
 def _number(value: Any, field: str, name: object) -> float:
     try:
         return value if type(value) is float else as_floats(value, field).item()
-    except (ValueError, TypeError):
+    except ValueError, TypeError:
         raise ValueError(
             f"A `{field}` of {name!r} is not a number: {value!r}."
         ) from None

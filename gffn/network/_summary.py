@@ -6,17 +6,10 @@ from typing import TYPE_CHECKING
 import jax
 import numpy as np
 
-from ..compiler import (
-    DEVICES,
-    Block,
-    Finish,
-    Mapped,
-    Sparse,
-    Stage,
-    Task,
-    plan_of,
-)
-from ..engine import planning_for, route
+from ..compiler import DEVICES
+from ..compiler.native import Walk
+from ..compiler.xla import Stage, describe
+from ..engine import plan_for, planning_for, route
 from ._parameters import weight_entries
 from ._structure import Expanded, Structure
 
@@ -68,33 +61,14 @@ def edge_table(net: Expanded) -> "pd.DataFrame":
     return pd.DataFrame({**ends, "weight": weight})
 
 
-def _describe(task: Task) -> str | None:
-    op, steps = task.operation, task.steps
-    if isinstance(op, Finish):
-        return None
-    # A window's shape leaves out the axis over the steps.
-    slots = steps.sources.shape[-1]
-    if isinstance(op, Sparse):
-        what = f"{'gather' if op.weights is not None else 'route'} in chunks of {slots}"
-    elif isinstance(op, Mapped):
-        what = f"mapped {type(op.body.skeleton.build()).__name__} of fan-in {slots}"
-    else:
-        assert isinstance(op, Block)
-        shape = f"{steps.rows.shape[-1]} x {slots}"
-        if op.family.linear_field is None:
-            what = f"{type(op.family.neuron).__name__} terms {shape}"
-        else:
-            what = f"{'masked' if op.masked else 'dense'} product {shape}"
-    return what + f" ({_count(task.n_steps, 'step')})" * (task.n_steps > 1)
-
-
-def _row(stage: Stage) -> str:
+def _row(stage: Stage | Walk) -> str:
     first, last = stage.levels.start + 1, stage.levels.stop
     levels = f"level {first}" if first == last else f"levels {first}-{last}"
-    form = "in line" if stage.forward.mode == "unrolled" else "loop"
-    work = [text for text in map(_describe, stage.forward.tasks) if text]
-    shown = work[:6] + [f"and {len(work) - 6} more"] * (len(work) > 6)
-    return f"  {levels:<16}{form:<9}{'; '.join(shown) or 'constants'}"
+    if isinstance(stage, Stage):
+        return f"  {levels:<16}{'XLA':<8}{describe(stage)}"
+    units = stage.units
+    work = _count(len(units.row), "unit"), _count(len(units.sources.values), "edge")
+    return f"  {levels:<16}{'native':<8}{' with '.join(work)}"
 
 
 def summary(structure: Structure, platform: str | None) -> Text:
@@ -107,7 +81,7 @@ def summary(structure: Structure, platform: str | None) -> Text:
     for kind, uses in zip(blueprint.kinds, np.bincount(blueprint.kind_of), strict=True):
         kinds[kind.name] += int(uses)
     needed = route(blueprint).needed
-    plan = plan_of(blueprint, needed, planning_for.value or DEVICES[platform])
+    plan = plan_for(route(blueprint), needed, planning_for.value or DEVICES[platform])
     lines = [
         f"Network: {headline(structure)}",
         "Neurons: "

@@ -4,12 +4,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..graph import Indices, Ragged, ranges
-from ._circuit import Circuit
-from ._devices import Device
-from ._kinds import Routing
+from ...graph import Indices, Ragged, ranges
+from .._circuit import Circuit
+from .._kinds import Routing
 from ._packing import LEAST_ROWS, cheapest_width, lookup, pack
 from ._plan import Pull, Sparse, Step, Task
+from ._tuning import Tuning
 
 # A chunk's slots are unrolled in the program. Writing its sum costs about three slots.
 _SLOTS, _CHUNK_WORK = (1, 2, 3, 4, 6, 8, 12, 16), 3
@@ -62,7 +62,7 @@ def sparse_task(
     edges: Edges,
     round_of_row: Indices,
     n_rounds: int,
-    device: Device,
+    device: Tuning,
 ) -> Task:
     """Cuts each target's edges into chunks, and deals the chunks into steps."""
     starts = np.flatnonzero(np.diff(edges.target, prepend=-1, append=-1))

@@ -3,9 +3,9 @@
 import numpy as np
 from jaxtyping import Int
 
-from ..graph import Indices, Ragged
-from ._devices import Device
+from ...graph import Indices, Ragged
 from ._plan import PAD
+from ._tuning import Tuning
 
 # XLA runs small steps on one core, and spreads a wide step over all. Waking them and
 # moving rows between their caches takes as long as five of the largest small steps.
@@ -37,7 +37,7 @@ def buckets(values: Indices, weights: Indices, least_gain: float) -> Indices:
 
 
 def cheapest_width(
-    counts: Indices, work: int, device: Device, least: int = 1
+    counts: Indices, work: int, device: Tuning, least: int = 1
 ) -> tuple[int, float]:
     """How many items a step should take, if the rounds have `counts` items that each
     cost `work`; and what all steps then cost.
@@ -63,7 +63,7 @@ def cheapest_width(
 
 
 def pack(
-    rounds: Indices, n_rounds: int, work: int, device: Device, least: int = 1
+    rounds: Indices, n_rounds: int, work: int, device: Tuning, least: int = 1
 ) -> tuple[Int[np.ndarray, "steps width"], Indices]:
     """Deals items, each costing `work`, into steps of the cheapest width.
 

@@ -6,9 +6,9 @@ from jax import lax
 from jax.custom_batching import custom_vmap
 from jaxtyping import Array
 
-from ..compiler import PAD, Block, Step
-from ..neurons import evolve
-from ._frame import Frame
+from ...compiler.xla import PAD, Block, Step
+from ...neurons import evolve
+from .._frame import Frame
 
 _FORWARD, _TO_SOURCES, _TO_WEIGHTS = "ruk,rkb->rub", "ruk,rub->rkb", "rub,rkb->ruk"
 

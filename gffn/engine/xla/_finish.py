@@ -4,16 +4,15 @@ For an elementwise function each unit counts as a node, and the middle axis is l
 """
 
 from collections.abc import Callable
-from functools import lru_cache
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jaxtyping import Array
 
-from ..compiler import Circuit, Family, Finish, Skeleton, Step
-from ..neurons import Transfer, UnitTransfers, evolve, has_slope
-from ._frame import Frame
+from ...compiler.xla import Finish, Step
+from ...neurons import Transfer, has_slope
+from .._frame import Frame
+from .._residuals import reads_argument
 from ._units import Combine
 
 
@@ -59,43 +58,7 @@ def keeps_argument(op: Finish, frame: Frame) -> bool:
 
     For tanh and its like the output is enough, which halves the residuals.
     """
-    return frame.scale is not None or _reads_argument(op.transfer, op.family)
-
-
-def n_argument_rows(circuit: Circuit, has_dropout: bool) -> int:
-    """The length of `Frame.arguments`, which is the same under every plan."""
-    keeps = has_dropout or any(
-        _reads_argument(
-            circuit.transfers[transfer].skeleton, circuit.linear_family(body)
-        )
-        for transfer, body in circuit.pairings
-    )
-    return (circuit.n_rows + 1) * keeps
-
-
-def _reads_argument(skeleton: Skeleton, family: Family | None) -> bool:
-    transfer = skeleton.build()
-    if not has_slope(transfer):
-        return True
-    parts = transfer.transfers if isinstance(transfer, UnitTransfers) else (transfer,)
-    return any(_slope_reads_argument(part, family) for part in parts)
-
-
-@lru_cache(maxsize=256)
-def _slope_reads_argument(transfer: Transfer, family: Family | None) -> bool:
-    def rules(argument: Array, other: Array) -> object:
-        if family is None:
-            return transfer.slope(argument, other)
-        neuron = evolve(family.neuron, **dict.fromkeys(family.unit_fields, other))
-        z = neuron.combine(argument, other)
-        return transfer.slope(z, other), neuron.combine_partials(argument, other)
-
-    jaxpr = jax.make_jaxpr(rules)(*[np.ones((1, 1, 1), np.float32)] * 2).jaxpr
-    live = set(map(id, jaxpr.outvars))
-    for equation in reversed(jaxpr.eqns):
-        if not live.isdisjoint(map(id, equation.outvars)):
-            live.update(map(id, equation.invars))
-    return id(jaxpr.invars[0]) in live
+    return frame.scale is not None or reads_argument(op.transfer, op.family)
 
 
 def forward(op: Finish, step: Step, frame: Frame) -> None:

@@ -7,10 +7,12 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 from jaxtyping import Array
 
-from ..compiler import Family, Step
-from ..neurons import REDUCTIONS, evolve
+from ...compiler import Family
+from ...compiler.xla import Step
+from ...neurons import evolve
+from .._combine import combine, combine_partials
+from .._frame import Frame
 from ._batch import sum_over_batch
-from ._frame import Frame
 
 
 class Combine:
@@ -24,17 +26,13 @@ class Combine:
             family.neuron, **{k: v[..., None] for k, v in params.items()}
         )
         self.fan_in = jnp.asarray(step.fan_in, frame.values.dtype)[..., None]
-        averages = REDUCTIONS[self.neuron.reduction].averages
-        self.share = 1 / jnp.maximum(self.fan_in, 1) if averages else 1.0
 
     def value(self, total: Array) -> Array:
-        return self.neuron.combine(total * self.share, self.fan_in)
+        return combine(self.neuron, total, self.fan_in)
 
     def _partials(self, total: Array) -> tuple[ArrayLike, dict[str, ArrayLike]]:
-        by_total, by_field = self.neuron.combine_partials(
-            total * self.share, self.fan_in
-        )
-        return by_total * self.share, {name: by_field[name] for name in self.fields}
+        by_total, by_field = combine_partials(self.neuron, total, self.fan_in)
+        return by_total, {name: by_field[name] for name in self.fields}
 
     def jvp(self, total: Array, total_dot: Array) -> Array:
         by_total, by_field = self._partials(total)

@@ -9,11 +9,11 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
 
-from ..compiler import Block, Finish, Mapped, Pass, Pull, Sparse, Task
+from ...compiler.xla import Block, Finish, Mapped, Pass, Pull, Sparse, Stage, Task
+from .._frame import Frame
+from .._segmented import SegmentedArray
+from .._varying import varying_like
 from . import _block, _finish, _mapped, _sparse
-from ._frame import Frame
-from ._tape import Tape
-from ._varying import varying_like
 
 Sweep = Literal["forward", "direct", "backprop"]
 _RULES = {Sparse: _sparse, Block: _block, Mapped: _mapped, Finish: _finish}
@@ -25,7 +25,7 @@ def _rule(task: Task, sweep: Sweep) -> Callable[..., None]:
     return partial(getattr(_RULES[type(task.operation)], sweep), task.operation)
 
 
-def _written(tasks: Sequence[Task], sweep: Sweep, frame: Frame) -> list[Tape]:
+def _written(tasks: Sequence[Task], sweep: Sweep, frame: Frame) -> list[SegmentedArray]:
     """The tapes that a loop over the tasks must carry."""
     finishes = [task.operation for task in tasks if isinstance(task.operation, Finish)]
     if sweep == "forward":
@@ -45,7 +45,7 @@ def _written(tasks: Sequence[Task], sweep: Sweep, frame: Frame) -> list[Tape]:
 
 def _loop(
     frame: Frame,
-    tapes: list[Tape],
+    tapes: list[SegmentedArray],
     start: Any,
     stop: Any,
     body: Callable[[Array], None],
@@ -110,3 +110,26 @@ def run(plan: Pass, sweep: Sweep, frame: Frame) -> None:
             )
     else:
         _loop(frame, _written(plan.tasks, sweep, frame), 0, len(order), take_round)
+
+
+def forward(stage: Stage, frame: Frame) -> None:
+    run(stage.forward, "forward", frame)
+
+
+def direct(stage: Stage, frame: Frame) -> None:
+    run(stage.forward, "direct", frame)
+
+
+def backprop(stage: Stage, frame: Frame, to_inputs: bool) -> None:
+    for one in stage.backward_to_inputs if to_inputs else stage.backward_to_nodes:
+        run(one, "backprop", frame)
+
+
+def needs_tiles(stage: Stage) -> bool:
+    """Matrix products tile themselves. Anything else needs it for a large batch."""
+    operations = [task.operation for task in stage.forward.tasks]
+    return stage.forward.mode != "unrolled" or any(
+        isinstance(op, Sparse)
+        or (isinstance(op, Block) and not op.family.is_linear_in_parameters)
+        for op in operations
+    )

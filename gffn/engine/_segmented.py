@@ -11,7 +11,7 @@ from jax import lax
 from jax.typing import DTypeLike
 from jaxtyping import Array
 
-from ..compiler import PAD, Index, Window
+from ..compiler.xla import PAD, Index, Window
 
 # A constant table with more runs than this is cheaper as a gather.
 _MOST_RUNS = 8
@@ -33,7 +33,7 @@ def _is_padding(index: Index) -> bool:
     return isinstance(index, np.ndarray) and bool((index >= PAD).all())
 
 
-class Tape:
+class SegmentedArray:
     """It starts as zeros and is held in segments, each an array or `None` for zeros.
 
     A dense layer then passes its output straight to the next, as hand-written code
@@ -51,13 +51,13 @@ class Tape:
         self._segments: list[Array | None] = [None]
 
     @classmethod
-    def of(cls, array: Array) -> "Tape":
+    def of(cls, array: Array) -> "SegmentedArray":
         tape = cls(array.shape, array.dtype)
         tape.reset(array)
         return tape
 
     @classmethod
-    def with_zero(cls, column: Array) -> "Tape":
+    def with_zero(cls, column: Array) -> "SegmentedArray":
         """Padded slots read an added zero, which takes half as long as a mask."""
         return cls.of(jnp.pad(column, (0, 1)))
 

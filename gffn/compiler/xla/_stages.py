@@ -3,7 +3,7 @@
 import numpy as np
 from jaxtyping import Bool
 
-from ..graph import Indices
+from ...graph import Indices
 from ._blocks import Rounds
 from ._order import arrange
 from ._plan import Pass, Pull, Sparse, Stage, Task

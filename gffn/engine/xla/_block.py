@@ -8,12 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from ..compiler import PAD, Block, Step
-from ..neurons import REDUCTIONS, evolve, sum_over_slots
+from ...compiler.xla import PAD, Block, Step
+from ...neurons import REDUCTIONS, evolve, sum_over_slots
+from .._frame import Frame
 from ._batch import sum_over_batch
-from ._frame import Frame
 from ._products import Features, Linear
-from ._units import Combine
 
 
 class _Terms:
@@ -80,32 +79,18 @@ def _edges(op: Block, step: Step, frame: Frame) -> Linear | Features | _Terms:
     return form(op, step, frame, frame.values.read(step.sources))
 
 
-def _combine(op: Block, step: Step, frame: Frame) -> Combine | None:
-    """A linear family's is left to `Finish`, so that it is the same in every plan."""
-    is_linear = op.family.linear_field is not None
-    return None if is_linear else Combine(op.family, op.columns, step, frame)
-
-
 def forward(op: Block, step: Step, frame: Frame) -> None:
-    total, combine = _edges(op, step, frame).total(), _combine(op, step, frame)
-    frame.values.set(step.rows, combine.value(total) if combine else total)
-
-
-# The derivative sweeps ask for the total again. Where `combine`'s partial derivatives
-# do not use it, XLA drops the computation.
+    frame.values.set(step.rows, _edges(op, step, frame).total())
 
 
 def direct(op: Block, step: Step, frame: Frame) -> None:
-    edges, combine = _edges(op, step, frame), _combine(op, step, frame)
-    x_dot = frame.source_dots(step.sources)
-    terms = edges.jvp(x_dot, frame.read_dots(step, op.columns, op.family.edge_fields))
+    dots = frame.read_dots(step, op.columns, op.family.edge_fields)
+    terms = _edges(op, step, frame).jvp(frame.source_dots(step.sources), dots)
     dot = sum(terms[1:], terms[0]) if terms else jnp.zeros((), frame.values.dtype)
-    frame.d_values.set(step.rows, combine.jvp(edges.total(), dot) if combine else dot)
+    frame.d_values.set(step.rows, dot)
 
 
 def backprop(op: Block, step: Step, frame: Frame) -> None:
-    edges, combine = _edges(op, step, frame), _combine(op, step, frame)
-    bar = frame.d_values.read(step.rows)
-    bars, x_bar = edges.vjp(combine.vjp(edges.total(), bar) if combine else bar)
+    bars, x_bar = _edges(op, step, frame).vjp(frame.d_values.read(step.rows))
     frame.add_bars(step, op.columns, bars)
     frame.push(step.sources, x_bar)

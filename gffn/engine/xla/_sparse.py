@@ -6,14 +6,14 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
-from ..compiler import Pull, Sparse, Step
+from ...compiler.xla import Pull, Sparse, Step
+from .._frame import Frame
+from .._segmented import SegmentedArray
 from ._batch import sum_of_slices
-from ._frame import Frame
-from ._tape import Tape
 
 
 def _weighted_sum(
-    weights: Array | None, rows: Tape, sources: Any
+    weights: Array | None, rows: SegmentedArray, sources: Any
 ) -> Float[Array, "chunks batch"]:
     # With a gather for each slot XLA fuses the whole sum into one pass. With a single
     # gather it writes the gathered rows out first, which takes twice as long.
@@ -23,7 +23,9 @@ def _weighted_sum(
     return sum(slots[1:], slots[0])
 
 
-def _multiply(op: Sparse | Pull, step: Step, frame: Frame, rows: Tape) -> Array:
+def _multiply(
+    op: Sparse | Pull, step: Step, frame: Frame, rows: SegmentedArray
+) -> Array:
     column = op.weights
     weights = (
         None if column is None else frame.weights[column].read(step.params[column])

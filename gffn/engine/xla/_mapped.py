@@ -9,9 +9,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from ..compiler import Mapped, Step
-from ..neurons import evolve
-from ._frame import Frame
+from ...compiler.xla import Mapped, Step
+from ...neurons import evolve
+from .._frame import Frame
 
 
 def _over_nodes(function: Callable, *arguments: Any) -> Any:

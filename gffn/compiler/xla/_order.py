@@ -3,12 +3,12 @@
 import jax
 import numpy as np
 
-from ..graph import offsets, ranges
-from ._devices import Device
+from ...graph import offsets, ranges
 from ._plan import PAD, Block, Pass, Task, Window
+from ._tuning import Tuning
 
 
-def arrange(phases: list[list[Task]], device: Device, reverse: bool = False) -> Pass:
+def arrange(phases: list[list[Task]], device: Tuning, reverse: bool = False) -> Pass:
     """In each round, every step of a phase comes before any step of the next phase."""
     phases = [phase for phase in phases if phase]
     tasks = [task for phase in phases for task in phase]

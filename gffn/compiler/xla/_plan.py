@@ -15,8 +15,8 @@ import jax
 import numpy as np
 from jaxtyping import Array, Int
 
-from ._kinds import Family, General
-from ._skeleton import Skeleton
+from .._kinds import Family, General
+from .._skeleton import Skeleton
 
 # The index in a padded slot. Writes to it are dropped, and a read from it is clamped to
 # the last row, which holds zeros.
@@ -82,7 +82,7 @@ class Mapped(NamedTuple):
 
 
 class Finish(NamedTuple):
-    """A transfer function on `rows[r, :]`, after `combine` if the family is linear."""
+    """A transfer function on `rows[r, :]`, after `combine` if there is a family."""
 
     transfer: Skeleton
     transfer_columns: dict[str, int]
@@ -136,6 +136,3 @@ class Stage:
     @cached_property
     def backward_to_inputs(self) -> list[Pass]:
         return self.make_backward(True)
-
-
-Plan = list[Stage]

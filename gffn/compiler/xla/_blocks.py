@@ -5,20 +5,20 @@ from dataclasses import replace
 
 import numpy as np
 
-from ..graph import Indices, Ragged
-from ._cells import Cells
-from ._circuit import Circuit, Units, is_uniform
-from ._devices import Device
-from ._kinds import Family, General
+from ...graph import Indices, Ragged
+from .._cells import Cells
+from .._circuit import Circuit, Units, is_uniform
+from .._kinds import Family, General
+from .._skeleton import Skeleton
 from ._packing import LEAST_ROWS, buckets, lookup, pack
 from ._plan import PAD, Block, Finish, Mapped, Step, Task
-from ._skeleton import Skeleton
+from ._tuning import Tuning
 
 
 class Rounds:
     """Makes the tasks for some levels, each of which is a round."""
 
-    def __init__(self, circuit: Circuit, levels: range, device: Device):
+    def __init__(self, circuit: Circuit, levels: range, device: Tuning):
         self.circuit, self.levels, self.device = circuit, levels, device
 
     def _pack(self, atoms: Indices, work: int, rows: int) -> tuple[np.ndarray, Indices]:
@@ -88,9 +88,7 @@ class Rounds:
         family, columns = self.circuit.bodies[number], self.circuit.body_columns[number]
         assert isinstance(family, Family)
         step = self._unit_step(family, columns, units, unit)
-        if family.linear_field is not None:  # `Finish` has their unit parameters
-            step.params.clear()
-        params = step.params | {columns[name]: edges for name in family.edge_fields}
+        params = {columns[name]: edges for name in family.edge_fields}
         step = step._replace(sources=sources, params=params)
         padded = bool((unit < 0).any() or (sources == PAD).any())
         return Task(Block(family, columns, padded, masked), step, bounds)
@@ -120,7 +118,7 @@ class Rounds:
         return Task(Mapped(body, columns), step, bounds)
 
     def finish(self, transfer: int, number: int | None, atoms: Indices) -> Task:
-        """`number` names the atoms' family if their `combine` is still to be applied."""
+        """`number` names the atoms' body if it is edge-wise, and so has a `combine`."""
         circuit = self.circuit
         skeleton, width = circuit.transfers[transfer]
         units = circuit.units_of(atoms[np.argsort(circuit.row[atoms])])

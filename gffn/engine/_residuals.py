@@ -1,0 +1,44 @@
+"""What the derivative sweeps need from the forward sweep, besides the rows' values."""
+
+from functools import lru_cache
+
+import jax
+import numpy as np
+from jaxtyping import Array
+
+from ..compiler import Circuit, Family, Skeleton
+from ..neurons import Transfer, UnitTransfers, evolve, has_slope
+
+
+def n_argument_rows(circuit: Circuit, has_dropout: bool) -> int:
+    """The length of `Frame.arguments`, which is the same under every plan."""
+    keeps = has_dropout or any(
+        reads_argument(circuit.transfers[transfer].skeleton, circuit.family(body))
+        for transfer, body in circuit.pairings
+    )
+    return (circuit.n_rows + 1) * keeps
+
+
+def reads_argument(skeleton: Skeleton, family: Family | None) -> bool:
+    transfer = skeleton.build()
+    if not has_slope(transfer):
+        return True
+    parts = transfer.transfers if isinstance(transfer, UnitTransfers) else (transfer,)
+    return any(_slope_reads_argument(part, family) for part in parts)
+
+
+@lru_cache(maxsize=256)
+def _slope_reads_argument(transfer: Transfer, family: Family | None) -> bool:
+    def rules(argument: Array, other: Array) -> object:
+        if family is None:
+            return transfer.slope(argument, other)
+        neuron = evolve(family.neuron, **dict.fromkeys(family.unit_fields, other))
+        z = neuron.combine(argument, other)
+        return transfer.slope(z, other), neuron.combine_partials(argument, other)
+
+    jaxpr = jax.make_jaxpr(rules)(*[np.ones((1, 1, 1), np.float32)] * 2).jaxpr
+    live = set(map(id, jaxpr.outvars))
+    for equation in reversed(jaxpr.eqns):
+        if not live.isdisjoint(map(id, equation.outvars)):
+            live.update(map(id, equation.invars))
+    return id(jaxpr.invars[0]) in live

@@ -1,0 +1,133 @@
+"""What happens at one edge or one unit in each sweep, whatever the loops around it."""
+
+from collections.abc import Mapping
+from typing import NamedTuple, Protocol
+
+from ._code import Buffer, Code
+from ._rules import Rules, TransferRules
+from ._values import Value
+
+
+class Rows(Protocol):
+    """An array with an entry for each row and example, at the examples in hand."""
+
+    def __getitem__(self, row: Value, /) -> Value: ...
+    def __setitem__(self, row: Value, value: Value, /) -> None: ...
+
+
+class Unit(NamedTuple):
+    row: Value
+    body: Value
+    transfer: Value
+    place: Value
+    fan_in: Value
+
+
+def field_name(prefix: str, body: int, field: str) -> str:
+    """Of the buffer with a field's values, `"param"`, or its `"dot"` or `"bar"`."""
+    return f"{prefix} {body} {field}"
+
+
+class Local:
+    """`rows` has the arrays of a `Frame` that the sweep needs, under the same names."""
+
+    def __init__(
+        self,
+        code: Code,
+        rules: Rules,
+        buffers: Mapping[str, Buffer],
+        rows: Mapping[str, Rows],
+        zero: Value,
+    ):
+        self.code, self.rules, self.buffers = code, rules, buffers
+        self.rows, self.zero, self.bodies = rows, zero, range(len(rules.bodies))
+
+    def _params(self, body: int, fields: tuple[str, ...], place: Value) -> list[Value]:
+        return [self.buffers[field_name("param", body, f)][place] for f in fields]
+
+    def _by_dots(
+        self, body: int, fields: tuple[str, ...], place: Value, partials: list[Value]
+    ) -> list[Value]:
+        dots = [self.buffers.get(field_name("dot", body, f)) for f in fields]
+        return [dot[place] * by for dot, by in zip(dots, partials, strict=True) if dot]
+
+    def term(self, body: int, place: Value, x: Value) -> Value:
+        rules = self.rules.bodies[body]
+        return rules.term(x, *self._params(body, rules.edge_fields, place))[0]
+
+    def term_partials(self, body: int, place: Value, x: Value) -> list[Value]:
+        rules = self.rules.bodies[body]
+        return rules.term_partials(x, *self._params(body, rules.edge_fields, place))
+
+    def term_dot(self, body: int, place: Value, x: Value, x_dot: Value | None) -> Value:
+        """Equations (7) to (9)."""
+        by_x, *by_field = self.term_partials(body, place, x)
+        terms = self._by_dots(
+            body, self.rules.bodies[body].edge_fields, place, by_field
+        )
+        terms += [] if x_dot is None else [x_dot * by_x]
+        return sum(terms[1:], terms[0]) if terms else self.zero
+
+    def _combine_arguments(self, body: int, unit: Unit, total: Value) -> list[Value]:
+        params = self._params(body, self.rules.bodies[body].unit_fields, unit.place)
+        return [total, unit.fan_in.astype(total.dtype), *params]
+
+    def _argument(self, unit: Unit, total: Value) -> Value:
+        def emit(body: int) -> list[Value]:
+            arguments = self._combine_arguments(body, unit, total)
+            return self.rules.bodies[body].combine(*arguments)
+
+        return self.code.choose(unit.body, self.bodies, emit, self.zero.lanes)[0]
+
+    def _total(self, unit: Unit) -> Value:
+        """It is kept only if some derivative reads it."""
+        kept = self.rows.get("arguments")
+        return kept[unit.row] if kept else self.zero
+
+    def combine_partials(self, body: int, unit: Unit) -> list[Value]:
+        arguments = self._combine_arguments(body, unit, self._total(unit))
+        return self.rules.bodies[body].combine_partials(*arguments)
+
+    def _dropped(self, unit: Unit, value: Value) -> Value:
+        return value * self.rows["scale"][unit.row] if "scale" in self.rows else value
+
+    def slope(self, unit: Unit) -> Value:
+        """The derivative of the row's value by the transfer function's argument."""
+        z = self._argument(unit, self._total(unit))
+        # Dropout overwrites the transfer's value.
+        y = None if "scale" in self.rows else self.rows["values"][unit.row]
+
+        def emit(transfer: TransferRules) -> list[Value]:
+            return transfer.slope(z, transfer.function(z)[0] if y is None else y)
+
+        (slope,) = self.code.choose(unit.transfer, self.rules.transfers, emit, z.lanes)
+        return self._dropped(unit, slope)
+
+    def finish_forward(self, unit: Unit, total: Value) -> None:
+        if "arguments" in self.rows:
+            self.rows["arguments"][unit.row] = total
+        z = self._argument(unit, total)
+        transfers = self.rules.transfers
+        (y,) = self.code.choose(
+            unit.transfer, transfers, lambda t: t.function(z), z.lanes
+        )
+        self.rows["values"][unit.row] = self._dropped(unit, y)
+
+    def finish_direct(self, unit: Unit, total_dot: Value) -> None:
+        def emit(body: int) -> list[Value]:
+            by_total, *by_field = self.combine_partials(body, unit)
+            fields = self.rules.bodies[body].unit_fields
+            dots = self._by_dots(body, fields, unit.place, by_field)
+            return [sum(dots, total_dot * by_total)]
+
+        (z_dot,) = self.code.choose(unit.body, self.bodies, emit, self.zero.lanes)
+        y_dot = self.slope(unit) * z_dot
+        if "d_entries" in self.rows:
+            y_dot += self.rows["d_entries"][unit.row]
+        self.rows["d_values"][unit.row] = y_dot
+
+    def total_bar(self, unit: Unit, z_bar: Value) -> Value:
+        def emit(body: int) -> list[Value]:
+            return [z_bar * self.combine_partials(body, unit)[0]]
+
+        return self.code.choose(unit.body, self.bodies, emit, self.zero.lanes)[0]
