@@ -1,31 +1,25 @@
 """`fit`: checks its arguments, and hands a trainer to the loop."""
 
 import warnings
+from dataclasses import replace
 from functools import partial
 from numbers import Integral
 from typing import Any
 
-import equinox as eqx
 import jax
-import numpy as np
 import optax
 from jax.core import Tracer
 from jax.sharding import Mesh
 from jaxtyping import PRNGKeyArray
 
-from ..network import Network, is_by_node
-from ._batches import Batches
 from ._examples import Examples, check_same_columns
-from ._levenberg_marquardt import LevenbergMarquardt, LevenbergMarquardtTrainer
-from ._loop import Snapshot, run
+from ._job import Job
+from ._levenberg_marquardt import LevenbergMarquardt
+from ._loop import Limits
 from ._losses import Loss, as_loss, squared_error
 from ._mesh import as_mesh, automatic, place, using
-from ._objective import Objective, examples_of, partition, require_parameters
-from ._optax import OptaxTrainer
-from ._precision import cast, widened
-from ._protocol import protocol_of
+from ._objective import examples_of, require_parameters
 from ._result import FitResult, Model, Stop
-from ._resume import checked, next_key, optax_end, optax_start
 
 
 def fit(
@@ -73,7 +67,7 @@ def fit(
 
     **Returns:** a `FitResult`, with `net`, `history`, `state` and `stop`.
 
-    >>> import gffn
+    >>> import gffn, numpy as np
     >>> xs = np.linspace(-1, 1, 20)
     >>> result = fit(gffn.mlp([1, 4, 1], key=jax.random.key(0)), xs, xs**2, epochs=300)
     >>> bool(result.history.loss[-1] < 0.01), result.stop.name
@@ -90,78 +84,38 @@ def fit(
             "reads in chunks. Leave out `loss` and `batch_size`, or use Optax."
         )
     check_same_columns(net, (xs, ys, weights), validation or ())
-    read = partial(examples_of, net, loss=loss, class_weights=class_weights)
-    examples = read(xs, ys, weights)
-    try:
-        held_out = None if validation is None else read(*validation)
-    except ValueError as error:
-        raise ValueError(f"In `validation`: {error}") from error
-    own_mesh, key = automatic(mesh), next_key(key, partition(net)[0], state)
-    batches = Batches(examples.count, batch_size and int(batch_size), own_mesh, key)
 
-    def spread(examples: Examples) -> Examples:
-        return place(examples.padded(own_mesh), own_mesh, split=True)
+    def read(model: Any) -> tuple[Examples, Examples | None]:
+        one = partial(examples_of, model, loss=loss, class_weights=class_weights)
+        examples = one(xs, ys, weights)
+        try:
+            return examples, None if validation is None else one(*validation)
+        except ValueError as error:
+            raise ValueError(f"In `validation`: {error}") from error
 
-    with using(own_mesh):
-        params, rest = partition(place(net, own_mesh))
-        objective, state = (
-            Objective.of(params, rest, loss, own_mesh),
-            place(state, own_mesh),
-        )
-        # Each device draws its share of a mini-batch from its own copy of the data.
-        examples = spread(examples) if batches.is_whole else place(examples, own_mesh)
-        held_out = held_out and spread(held_out)
-        train = partial(
-            run,
-            batches=batches,
-            validation=held_out,
-            epochs=epochs,
-            patience=patience,
-            progress=progress,
-        )
+    job = Job(
+        net, read, loss, state, automatic(mesh), Limits(epochs, patience, progress)
+    )
+    with using(job.mesh):
         if isinstance(optimizer, LevenbergMarquardt):
-            trainer = LevenbergMarquardtTrainer(objective, optimizer, examples)
-            state = checked(state, optimizer.init(net))
-            end, history, stop = train(trainer, Snapshot(widened(params), state))
-            end = end._replace(params=cast(objective.dtypes, end.params))
+            result, cure = job.by_levenberg_marquardt(optimizer), "another start"
         else:
-            protocol = protocol_of(optimizer, widened(params), is_by_node(state))
-            shares = batches.shares.astype(examples.weights.dtype)
-            steps = place(
-                (shares, np.int32(len(shares)), _dropout_key(net, key)), own_mesh
-            )
-            sizes = (*batches.sizes, *[1] * protocol.is_per_example)
-            objective = objective.traced(params, examples, sizes, steps[2], held_out)
-            trainer = OptaxTrainer(
-                objective,
-                protocol,
-                examples,
-                batches.sizes,
-                held_out is not None,
-                *steps,
-            )
-            end, history, stop = train(trainer, optax_start(protocol, params, state))
-            end = optax_end(protocol, end, objective.dtypes)
-    if stop is Stop.INTERRUPTED:
+            result = job.by_optax(optimizer, batch_size and int(batch_size), key)
+            cure = "a lower learning rate, clipped gradients"
+    advice = {
+        Stop.INTERRUPTED: "returns the result so far.",
+        Stop.NOT_FINITE: f"returns the last good network. Try {cure} or scaled data.",
+    }
+    if result.stop in advice:
         warnings.warn(
-            f"{stop} `fit` returns the result of {len(history):,} epochs.",
-            RuntimeWarning,
-            stacklevel=2,
-        )
-    if stop is Stop.NOT_FINITE:
-        is_optax = isinstance(trainer, OptaxTrainer)
-        cure = (
-            "a lower learning rate, clipped gradients" if is_optax else "another start"
-        )
-        warnings.warn(
-            f"{stop} `fit` stopped after {len(history):,} epochs, and returns the last "
-            f"good network. Try {cure} or scaled data.",
+            f"{result.stop} `fit` stopped after {len(result.history):,} epochs, and "
+            f"{advice[result.stop]}",
             RuntimeWarning,
             stacklevel=2,
         )
     with using(mesh):
-        net, state = place((eqx.combine(end.params, rest), end.state), mesh)
-    return FitResult(net, history, state, stop)
+        net, state = place((result.net, result.state), mesh)
+    return replace(result, net=net, state=state)
 
 
 def _check(
@@ -199,13 +153,3 @@ def _check(
         isinstance(validation, tuple | list) and len(validation) in (2, 3)
     ):
         raise TypeError("`validation` must be `(xs, ys)` or `(xs, ys, weights)`.")
-
-
-def _dropout_key(net: Any, key: PRNGKeyArray | None) -> PRNGKeyArray | None:
-    if not isinstance(net, Network):
-        return key
-    if not net.structure.circuit.dropout.any():
-        return None
-    if key is None:
-        raise ValueError("The network has dropout, so `fit` needs a `key`.")
-    return key

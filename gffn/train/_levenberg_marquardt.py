@@ -28,9 +28,11 @@ from ._least_squares import (
 from ._loop import AbstractTrainer, Snapshot
 from ._mesh import as_mesh, on_each_device, place
 from ._objective import Objective, examples_of, partition
+from ._precision import cast_like, widened
 from ._programs import call
 from ._result import Stop
 from ._search import search
+from ._units import Units
 
 
 class LevenbergMarquardtState(NamedTuple):
@@ -137,6 +139,8 @@ class LevenbergMarquardt:
     ) -> tuple[Network, LevenbergMarquardtState]:
         """Takes one step, which never raises the objective on these examples.
 
+        Before the first, though, an untrained network is brought to the data's scale.
+
         It is pure, and runs under `jit`, `vmap` and `lax.while_loop`. The arguments
         are as for `fit`.
         """
@@ -156,7 +160,31 @@ def _step(
 ) -> tuple[Network, LevenbergMarquardtState]:
     step = on_each_device(partial(_local_step, optimizer), mesh)
     examples, factor = rescaled(examples)
-    return step((net, state, factor), examples)
+    wide, units = widened(net), Units(net, examples)
+    if not units.is_of_use:
+        after, state = step((wide, state, factor), examples)
+        return cast_like(net, after), state
+
+    w = wide.flat_params()
+    w = lax.cond(
+        units.is_odd & (state.steps == 0),
+        lambda: units.start(wide, examples),
+        lambda: w,
+    )
+    if optimizer.weight_decay or optimizer.bayesian:  # the penalty is on raw weights
+        after, state = step((wide.with_flat_params(w), state, factor), examples)
+        return cast_like(net, after), state
+
+    start = units.standard(w)
+    shared = wide.with_flat_params(start), state, factor
+    after, state = step(shared, units.examples(examples))
+    end = after.flat_params()
+    has_moved = (end != start).any()
+    raw = jnp.where(has_moved, units.raw(end), w)
+    # Raw weights may be too coarse to hold what is left to gain.
+    is_stuck = has_moved & (raw == w).all() & (state.stop == Stop.RUNNING)
+    state = state._replace(stop=jnp.where(is_stuck, int(Stop.CONVERGED), state.stop))
+    return cast_like(net, wide.with_flat_params(raw)), state
 
 
 def _local_step(

@@ -29,6 +29,12 @@ class Snapshot(NamedTuple):
     state: Any
 
 
+class Limits(NamedTuple):
+    epochs: int
+    patience: int | None
+    progress: bool
+
+
 class AbstractTrainer(eqx.Module):
     """An optimiser together with its data."""
 
@@ -80,10 +86,10 @@ def _round(
     validation: Examples | None,
     carry: _Carry,
     orders: Int[Array, "epochs batches batch"],
-    limits: Int[Array, "2"],
+    bounds: Int[Array, "2"],
 ) -> tuple[_Carry, Float[Array, "epochs 2"]]:
     """The number of epochs and the patience are traced, so that neither recompiles."""
-    first, (count, patience) = carry.epoch, limits
+    first, (count, patience) = carry.epoch, bounds
 
     def held_out(snapshot: Snapshot, examples: Examples) -> Float[Array, ""]:
         loss = trainer.objective.held_out(trainer.params_of(snapshot), examples)
@@ -130,19 +136,17 @@ def run(
     start: Snapshot,
     batches: Batches,
     validation: Examples | None,
-    *,
-    epochs: int,
-    patience: int | None,
-    progress: bool,
+    limits: Limits,
 ) -> tuple[Snapshot, History, Stop]:
     from tqdm import tqdm
 
+    epochs, patience, progress = limits
     mesh, zero = trainer.objective.mesh, np.zeros((), np.int32)
     carry = place(_Carry(start, start, np.array(np.inf), zero, zero, zero), mesh)
 
     def inputs(count: int) -> tuple[Array, Array]:
-        limits = np.array([count, min(patience or epochs + 1, 2**31 - 1)], np.int32)
-        return place((batches.orders(count), limits), mesh)
+        bounds = np.array([count, min(patience or epochs + 1, 2**31 - 1)], np.int32)
+        return place((batches.orders(count), bounds), mesh)
 
     if not epochs:
         nothing = np.zeros(0)

@@ -35,7 +35,7 @@ from ._losses import (
     weights_by_class,
 )
 from ._mesh import divisible
-from ._precision import cast, dtypes_of, widened
+from ._precision import cast, cast_like, dtypes_of, widened
 from ._programs import Traced, fingerprint
 from ._tiles import mean_over_tiles
 
@@ -113,7 +113,7 @@ class Objective(eqx.Module):
                 batch = jax.tree.map(lambda array, rows=rows: array[rows], examples)
                 batch = replace(batch, count=size)
                 results.append(jax.value_and_grad(own)(widened(params), batch, key))
-            return results, held and own.held_out(params, held)
+            return results, held and own.held_out(widened(params), held)
 
         jaxpr = jax.make_jaxpr(uses)(arrays, params, examples, key, validation)
         trace = self.is_sum, fingerprint(jaxpr)
@@ -134,7 +134,8 @@ class Objective(eqx.Module):
 
     def held_out(self, params: Any, examples: Examples) -> Float[Array, ""]:
         """The loss without dropout, of the parameters as they would be returned."""
-        params = widened(jax.lax.optimization_barrier(cast(self.dtypes, params)))
+        stored = jax.lax.optimization_barrier(cast(self.dtypes, params))
+        params = cast_like(params, stored)
         return eqx.nn.inference_mode(self, True)(params, examples, None)
 
 

@@ -1,5 +1,6 @@
 """Half precision is for storage: training adds up its steps in float32."""
 
+from collections.abc import Callable
 from typing import Any
 
 import equinox as eqx
@@ -10,16 +11,24 @@ from jax.typing import DTypeLike
 from ..network import at_least_float32
 
 
-def widened(tree: Any, least: DTypeLike | None = None) -> Any:
-    """Casts real floating-point arrays up to float32, or to `least`."""
-
+def _floats_as(choose: Callable[[Any], DTypeLike], tree: Any) -> Any:
     def one(leaf: Any) -> Any:
-        if not (eqx.is_array(leaf) and jnp.issubdtype(leaf.dtype, jnp.floating)):
-            return leaf
-        dtype = least or at_least_float32(leaf.dtype)
-        return leaf if leaf.dtype == dtype else leaf.astype(dtype)
+        is_real = eqx.is_array(leaf) and jnp.issubdtype(leaf.dtype, jnp.floating)
+        if is_real and (dtype := choose(leaf.dtype)) != leaf.dtype:
+            return leaf.astype(dtype)
+        return leaf
 
     return jax.tree.map(one, tree)
+
+
+def widened(tree: Any) -> Any:
+    """In float32 at least."""
+    return _floats_as(at_least_float32, tree)
+
+
+def doubled(tree: Any) -> Any:
+    """In float64, which takes `jax.enable_x64`."""
+    return _floats_as(lambda _: jnp.float64, tree)
 
 
 def dtypes_of(tree: Any) -> tuple[Any, ...]:
