@@ -1,5 +1,6 @@
 """`fit` with Optax, against hand-written loops and closed forms."""
 
+import itertools
 import os
 import socket
 import subprocess
@@ -20,6 +21,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import gffn
 from gffn.engine import planning_for, route, tile_shape
 from gffn.train import _loop, _objective
+from gffn.train._batches import Batches
 from gffn.train._examples import Examples
 from gffn.train._tiles import mean_over_tiles
 
@@ -463,3 +465,91 @@ def test_data_that_would_mislead_is_refused(key):
         gffn.fit(net, xs, np.ma.masked_equal([1.0, -999.0, 3.0], -999.0))
     with pytest.raises(ValueError, match="no trainable"):
         gffn.uncertainty(net.freeze(), xs, xs["a"])
+
+
+TAU = 0.0
+
+
+def pinball(outputs, ys):
+    return jnp.maximum(TAU * (ys - outputs), (TAU - 1) * (ys - outputs))
+
+
+def test_a_loss_that_reads_a_global_is_traced_again(monkeypatch):
+    net, ys = linear().with_flat_params(np.zeros(3)), np.linspace(0, 1, 22)
+    for tau in 0.1, 0.9:
+        monkeypatch.setitem(globals(), "TAU", tau)
+        result = gffn.fit(net, 0 * XS, ys, loss=pinball, epochs=500)
+        assert_allclose(result.net.flat_params()[2], tau, atol=0.02)
+
+
+def test_a_model_and_a_schedule_that_read_closures_are_traced_again():
+    factor, rate = np.ones(1), [0.0]
+
+    class Scaled(eqx.Module):
+        w: jax.Array
+
+        def __call__(self, x):
+            return self.w * factor
+
+    optimizer = optax.sgd(lambda _: rate[0])
+    for factor[0], rate[0] in (1, 0.1), (2, 0.1), (2, 0.3):
+        result = gffn.fit(Scaled(jnp.zeros(1)), XS, YS, optimizer=optimizer, epochs=1)
+        assert_allclose(result.net.w, 2 * factor * rate[0] * YS.mean())
+
+
+def test_a_loss_sees_only_the_real_rows_of_the_last_batch():
+    def total(outputs, ys):
+        return ys.sum() + 0 * outputs.sum() + 1000 * len(ys)
+
+    result = gffn.fit(linear(), XS[:5], np.ones(5), loss=total, batch_size=4, key=KEY)
+    assert_allclose(result.history.loss, (4 * 4004 + 1001) / 5)
+
+
+def test_a_resumed_run_draws_anew():
+    net, options = (
+        hidden().with_dropout(0.5),
+        {"optimizer": optax.sgd(0.0), "epochs": 5},
+    )
+    fit = partial(gffn.fit, net, XS, YS, validation=(XS, YS), key=KEY, **options)
+    first = fit()
+    assert not {*first.history.loss} & {*fit(state=first.state).history.loss}
+    assert_array_equal(fit().history.loss, first.history.loss)
+
+
+def test_the_start_may_be_the_best_on_validation():
+    net = linear()
+    result = gffn.fit(net, XS, YS, validation=(XS, net(XS)), patience=5)
+    assert_same(result.net, net, 0)
+    assert result.state[0].count == 0 and len(result.history) == 5
+
+
+def test_ctrl_c_gives_the_result_so_far(monkeypatch):
+    orders, rounds = Batches.orders, itertools.count()
+
+    def interrupted(self, epochs):
+        if next(rounds) == 3:
+            raise KeyboardInterrupt
+        return orders(self, epochs)
+
+    monkeypatch.setattr(Batches, "orders", interrupted)
+    with pytest.warns(RuntimeWarning, match="interrupted"):
+        result = gffn.fit(linear(), XS, YS, epochs=10**6)
+    assert result.stop is gffn.Stop.INTERRUPTED
+    assert result.state[0].count == len(result.history) >= 2
+    assert_same(result.net, gffn.fit(linear(), XS, YS, epochs=len(result.history)).net)
+
+
+def test_small_updates_add_up_in_half_precision():
+    # Each step is 0.001, and bfloat16 goes from 1 to 1.0078.
+    net = gffn.mlp([2, 1], dtype="bfloat16", key=KEY).with_flat_params(np.ones(3))
+    fit = partial(
+        gffn.fit, xs=0 * XS, ys=YS, optimizer=optax.sgd(1e-3), loss=lambda y, _: -y
+    )
+    whole, part = fit(net, epochs=50), fit(net, epochs=2)
+    for _ in range(24):
+        part = fit(part.net, epochs=2, state=part.state)
+    for result in whole, part:
+        assert result.net.dtype == jnp.bfloat16
+        assert_allclose(
+            np.array(result.net.flat_params(), float), [1, 1, 1.05], atol=4e-3
+        )

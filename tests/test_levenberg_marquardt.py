@@ -253,3 +253,37 @@ def test_extreme_units_in_float32(float32, y_unit, t_unit):
     w, errors = solve(y_unit, t_unit)
     np.testing.assert_allclose(w, [3, 0.7, 0.5], rtol=5e-3)
     np.testing.assert_allclose(errors, solve(1.0, 1.0)[1], rtol=0.02)
+
+
+@pytest.mark.parametrize(
+    "x_unit, y_unit, y_shift", [(1, 8000, 30_000), (1e3, 1e-6, 0), (1e-5, 1, 1000)]
+)
+def test_a_new_network_fits_data_of_any_scale(float32, x_unit, y_unit, y_shift):
+    rng = np.random.default_rng(0)
+    xs = rng.uniform(-2, 2, (200, 2))
+    ys = y_shift + y_unit * (np.sin(xs[:, 0]) * xs[:, 1] + rng.normal(size=200) / 80)
+    net = fit(gffn.mlp([2, 12, 1], key=KEY), x_unit * xs, ys, 100).net
+    error = np.mean((np.asarray(net(x_unit * xs))[:, 0] - ys) ** 2)
+    assert error**0.5 < y_unit / 80
+    # What has been learnt is kept when the optimiser starts afresh.
+    assert fit(net, x_unit * xs, ys, 1).history.loss[0] < 1.01 * error
+
+
+def line(b, x):
+    return b[0] * x + b[1]
+
+
+@pytest.mark.parametrize("centre", [2010, 1e5])
+@pytest.mark.parametrize("is_module", [False, True])
+def test_a_line_far_from_the_origin_in_float32(float32, centre, is_module):
+    xs = centre + np.linspace(-2, 2, 30)
+    ys = 0.5 * (xs - centre) + YS / 10
+    net = curve(line, 1.0, 1.0) if is_module else linear(1)
+    result, expected = fit(net, xs, ys), stats.linregress(xs, ys)
+    assert result.stop is Stop.CONVERGED and result.net.dtype == np.float32
+    assert_allclose(result.net.flat_params(), expected[:2], rtol=1e-6)
+    assert_allclose(
+        gffn.uncertainty(result.net, xs, ys).standard_errors,
+        [expected.stderr, expected.intercept_stderr],
+        rtol=1e-3,
+    )
