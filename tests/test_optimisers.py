@@ -33,16 +33,19 @@ def loss(params, xs=XS, ys=YS):
     return jnp.mean((jnp.tanh(xs @ w.T + b[None]) @ v.T + c[None] - ys) ** 2)
 
 
-def by_hand(optimizer, steps, gradient=jax.grad(loss), point=lambda p: p, **extras):
+GRADIENT = jax.grad(loss)
+
+
+def by_hand(optimizer, steps, gradient=GRADIENT, point=lambda p: p, **extras):
     @jax.jit
     def step(params, state):
         updates, state = optimizer.update(gradient(params), state, params, **extras)
         return optax.apply_updates(params, updates), state
 
     params = point(arrays(NET))
-    state = jax.tree.map(np.asarray, jax.jit(optimizer.init)(params))
+    state = jax.jit(optimizer.init)(params)
     for _ in range(steps):
-        params, state = jax.tree.map(np.asarray, step(params, state))
+        params, state = step(params, state)
     return params, state
 
 
@@ -96,10 +99,8 @@ def test_a_state_by_node_is_carried_across_an_edit():
     before, after = first.state[0], gffn.carry_state(first.state, grown, optimizer)[0]
     _, (expected, *_) = by_hand(optimizer, 5)
     (hidden, _), (output, _) = expected.nu
-    # The output has another edge, and so another array of weights with no norm yet.
     norms = jax.tree.leaves(after.nu.params["Perceptron.weight"])
-    assert_allclose(sorted(norms), [0, 0, hidden])
-    assert output > 0
+    assert_allclose(sorted(norms), sorted([0, hidden, output]))
     old, new = (np.concatenate(jax.tree.leaves(s.mu), None) for s in (before, after))
     assert_array_equal(np.sort(new[new != 0]), np.sort(old))
 

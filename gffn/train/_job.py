@@ -101,7 +101,7 @@ class Job:
 def _dropout_key(model: Any, key: PRNGKeyArray | None) -> PRNGKeyArray | None:
     if not isinstance(model, Network):
         return key
-    if not model.structure.circuit.dropout.any():
+    if not model.dropout_rates().any():
         return None
     if key is None:
         raise ValueError("The network has dropout, so `fit` needs a `key`.")

@@ -5,11 +5,9 @@ global and compiles again for each new `optax.adam(1e-2)`; and its cache keeps t
 structure of every network that it has seen.
 """
 
-from collections import OrderedDict
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
-from weakref import WeakValueDictionary
 
 import equinox as eqx
 import jax
@@ -80,33 +78,31 @@ class Traced(Generic[Value]):
     trace: Hashable
 
 
-class _Shelf(OrderedDict[Hashable, Any]):
-    """The programs of equal networks, with the one that was last used at the end."""
+class _Shelf:
+    """What was made for equal networks, with the one that was last used at the end."""
+
+    def __init__(self) -> None:
+        self.kept: dict[Hashable, Any] = {}
+
+    def __call__(self, key: Hashable, make: Callable[[], Value]) -> Value:
+        found = self.kept[key] = self.kept.pop(key, None) or make()
+        if len(self.kept) > _MOST_PROGRAMS:
+            del self.kept[next(iter(self.kept))]
+        return found
 
 
-_shelves: WeakValueDictionary[int, _Shelf] = WeakValueDictionary()
 _for_other_models = _Shelf()
 
 
-def _shelf_for(arguments: Any) -> _Shelf:
-    net = next(filter(is_network, jax.tree.leaves(arguments, is_network)), None)
-    if net is None:
-        return _for_other_models
-    blueprint = net.structure.blueprint
-    if "training" not in blueprint.compiled:
-        blueprint.compiled["training"] = _shelves.setdefault(hash(blueprint), _Shelf())
-    return blueprint.compiled["training"]
-
-
 def remembered(model: Any, key: Hashable, make: Callable[[], Value]) -> Value:
-    """Keeps what `make` gives for as long as the first network in `model` lives."""
-    shelf = _shelf_for(model)
+    """Keeps what `make` gives with the programs of the first network in `model`."""
+    net = next(filter(is_network, jax.tree.leaves(model, is_network)), None)
+    shelf = _for_other_models
+    if net is not None:
+        shelf = net.structure.programs.jitted.setdefault(remembered, _Shelf())
     settings = [own for own in jax.config.values.items() if "log" not in own[0]]
-    key = key, repr(settings), planning_for.value, jax.sharding.get_mesh()
-    found = shelf[key] = shelf.pop(key, None) or make()
-    if len(shelf) > _MOST_PROGRAMS:
-        shelf.popitem(last=False)
-    return found
+    context = repr(settings), planning_for.value, jax.sharding.get_mesh()
+    return shelf((key, context), make)
 
 
 def compile_for(
