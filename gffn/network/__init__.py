@@ -27,6 +27,7 @@ from ._node_arrays import by_node as by_node
 from ._node_arrays import count_node_arrays as count_node_arrays
 from ._node_arrays import is_by_node as is_by_node
 from ._node_arrays import is_network as is_network
+from ._node_arrays import map_networks as map_networks
 from ._node_arrays import packed as packed
 from ._node_arrays import sketch_by_node as sketch_by_node
 from ._numbers import as_floats as as_floats

@@ -123,7 +123,7 @@ class LevenbergMarquardt:
             weight_decay=number(self.weight_decay),
             effective_parameters=number(jnp.nan),
             curvature=jax.tree.map(
-                lambda a: number(np.zeros(a.shape)), partition(net)[0]
+                lambda a: jax.device_put(np.zeros(a.shape, dtype)), partition(net)[0]
             ),
         )
 

@@ -36,7 +36,7 @@ from ._losses import (
 )
 from ._mesh import divisible
 from ._precision import cast, cast_like, dtypes_of, widened
-from ._programs import Traced, fingerprint
+from ._programs import Traced, fingerprint, for_tracing
 from ._tiles import mean_over_tiles
 
 
@@ -104,7 +104,7 @@ class Objective(eqx.Module):
         """One that is known by what the user's loss and model do on batches of `sizes`."""
         if self.is_sum and isinstance(self.rest, Network):
             return self
-        arrays, others = eqx.partition(self, eqx.is_array)
+        arrays, others = eqx.partition(for_tracing(self), eqx.is_array)
 
         def uses(arrays: Self, params: Any, examples: Any, key: Any, held: Any) -> Any:
             own, results = eqx.combine(arrays, others), []
@@ -115,7 +115,9 @@ class Objective(eqx.Module):
                 results.append(jax.value_and_grad(own)(widened(params), batch, key))
             return results, held and own.held_out(widened(params), held)
 
-        jaxpr = jax.make_jaxpr(uses)(arrays, params, examples, key, validation)
+        jaxpr = jax.make_jaxpr(uses)(
+            arrays, for_tracing(params), examples, key, validation
+        )
         trace = self.is_sum, fingerprint(jaxpr)
         return replace(self, loss=Traced(self.loss.value, trace))
 
@@ -154,7 +156,7 @@ def examples_of(
     if isinstance(model, Network):
         width = model.out_size
     else:
-        still = eqx.nn.inference_mode(model)
+        still = eqx.nn.inference_mode(for_tracing(model))
         width = eqx.filter_eval_shape(predict, still, xs[:1], None).shape[1]
     ys = shaped_for(loss, given, width, dtype)
     is_weighted = weights is not None or class_weights is not None

@@ -6,16 +6,25 @@ from typing import Any
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.typing import DTypeLike
 
-from ..network import at_least_float32
+from ..network import at_least_float32, is_traced
+
+
+def _as(array: Any, dtype: DTypeLike) -> Any:
+    """Outside `jit` it casts in NumPy: JAX would compile, and keep, a cast for each shape."""
+    if is_traced(array) or not isinstance(array, jax.Array) or array.dtype == dtype:
+        return jnp.asarray(array, dtype)
+    sharding = array.sharding if array.committed else None
+    return jax.device_put(np.asarray(array).astype(dtype), sharding)
 
 
 def _floats_as(choose: Callable[[Any], DTypeLike], tree: Any) -> Any:
     def one(leaf: Any) -> Any:
         is_real = eqx.is_array(leaf) and jnp.issubdtype(leaf.dtype, jnp.floating)
         if is_real and (dtype := choose(leaf.dtype)) != leaf.dtype:
-            return leaf.astype(dtype)
+            return _as(leaf, dtype)
         return leaf
 
     return jax.tree.map(one, tree)
@@ -37,7 +46,7 @@ def dtypes_of(tree: Any) -> tuple[Any, ...]:
 
 def cast(dtypes: tuple[Any, ...], tree: Any) -> Any:
     leaves, structure = jax.tree.flatten(tree)
-    return structure.unflatten(map(jnp.asarray, leaves, dtypes))
+    return structure.unflatten(map(_as, leaves, dtypes))
 
 
 def cast_like(model: Any, tree: Any) -> Any:

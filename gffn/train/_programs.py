@@ -18,7 +18,8 @@ from jax.extend.core import Jaxpr, Literal
 
 from ..engine import planning_for
 from ..graph import digest
-from ..network import is_network, is_traced
+from ..network import is_network, is_traced, map_networks
+from ..neurons import evolve
 
 Value = TypeVar("Value")
 
@@ -94,6 +95,13 @@ class _Shelf:
 _for_other_models = _Shelf()
 
 
+def for_tracing(tree: Any) -> Any:
+    """With structures that own no programs: JAX's caches keep the treedefs that it sees."""
+    return map_networks(
+        lambda net: evolve(net, structure=net.structure.programs.structure), tree
+    )
+
+
 def remembered(model: Any, key: Hashable, make: Callable[[], Value]) -> Value:
     """Keeps what `make` gives with the programs of the first network in `model`."""
     net = next(filter(is_network, jax.tree.leaves(model, is_network)), None)
@@ -128,11 +136,17 @@ def call(function: Callable[..., Value], *arguments: Any) -> Value:
 
 def _compile(function: Callable, arguments: Any) -> Callable:
     """JAX sees flat lists and a function that is then dropped, and so keeps nothing."""
-    arrays, others = eqx.partition(arguments, eqx.is_array)
+    arrays, others = eqx.partition(for_tracing(arguments), eqx.is_array)
     (leaves, structure), outlines = jax.tree.flatten(arrays), []
+
+    nets = filter(is_network, jax.tree.leaves(arguments, is_network))
+    owners = {net.structure: net.structure for net in nets}
 
     def flat(*leaves: Any) -> list[Any]:
         result = function(*eqx.combine(structure.unflatten(leaves), others))
+        result = map_networks(
+            lambda n: evolve(n, structure=owners[n.structure]), result
+        )
         results, outline = jax.tree.flatten(result)
         outlines.append(outline)
         return results

@@ -14,7 +14,7 @@ from jaxtyping import Array
 
 from ..network import by_node, count_node_arrays, sketch_by_node
 from ._formulas import formulas
-from ._programs import fingerprint, remembered
+from ._programs import fingerprint, for_tracing, remembered
 
 State = TypeVar("State")
 
@@ -152,7 +152,9 @@ def shapes_of(tree: Any) -> Any:
 
 def protocol_of(optimizer: Any, params: Any, was_by_node: bool) -> Protocol:
     """Leaves stay packed, which is faster, unless the optimiser would act otherwise."""
-    params = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype), params)
+    params = jax.tree.map(
+        lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype), for_tracing(params)
+    )
     count = count_node_arrays(params)
     sketch = _attempt(optimizer, sketch_by_node(params)) if count else None
     if not isinstance(sketch, _Trial):
