@@ -1,5 +1,12 @@
 """Compile any acyclic graph of neurons into a fast, differentiable JAX function."""
 
+from .builders import free as free
+from .builders import from_edges as from_edges
+from .builders import init_from_data as init_from_data
+from .builders import mlp as mlp
+from .builders import share as share
+from .builders import unroll as unroll
+from .derivatives import check_neuron as check_neuron
 from .derivatives import cost as cost
 from .derivatives import gauss_newton as gauss_newton
 from .derivatives import gauss_newton_diagonal as gauss_newton_diagonal
@@ -11,27 +18,18 @@ from .derivatives import jvp as jvp
 from .derivatives import ntk as ntk
 from .derivatives import sensitivities as sensitivities
 from .derivatives import vjp as vjp
-from .io import NeatNeuron as NeatNeuron
-from .io import between as between
+from .intake import between as between
+from .intake import merge_repeated as merge_repeated
 from .io import from_networkx as from_networkx
 from .io import load as load
-from .io import merge_repeated as merge_repeated
 from .io import read_edges as read_edges
 from .io import read_neat as read_neat
 from .io import read_wann as read_wann
 from .io import save as save
 from .io import to_networkx as to_networkx
-from .io import unroll as unroll
 from .io import write_neat as write_neat
 from .network import Network as Network
 from .network import NodeValues as NodeValues
-from .network import carry_state as carry_state
-from .network import check_neuron as check_neuron
-from .network import free as free
-from .network import from_edges as from_edges
-from .network import init_from_data as init_from_data
-from .network import mlp as mlp
-from .network import share as share
 from .neurons import RBF as RBF
 from .neurons import AbstractEdgewiseNeuron as AbstractEdgewiseNeuron
 from .neurons import AbstractGeneralNeuron as AbstractGeneralNeuron
@@ -43,6 +41,7 @@ from .neurons import DiagonalQuadratic as DiagonalQuadratic
 from .neurons import GaussianBars as GaussianBars
 from .neurons import HyperBF as HyperBF
 from .neurons import Multiply as Multiply
+from .neurons import NeatNeuron as NeatNeuron
 from .neurons import Perceptron as Perceptron
 from .neurons import PerEdge as PerEdge
 from .neurons import PerUnit as PerUnit
@@ -57,6 +56,7 @@ from .train import FitResult as FitResult
 from .train import History as History
 from .train import LevenbergMarquardt as LevenbergMarquardt
 from .train import Stop as Stop
+from .train import carry_state as carry_state
 from .train import fit as fit
 from .train import uncertainty as uncertainty
 from .viz import draw as draw

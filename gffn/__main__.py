@@ -14,10 +14,12 @@ import numpy as np
 import optax
 from jaxtyping import Array, Float
 
+from .builders import from_edges
 from .derivatives import jvp, vjp
 from .graph import Graph, Ragged
-from .io import FORMATS, merge_repeated, read_edges
-from .network import Network, from_edges
+from .intake import merge_repeated
+from .io import FORMATS, read_edges
+from .network import Network
 from .train import fit
 
 _TOLERANCE = 1e-8

@@ -9,7 +9,7 @@ import polars as pl
 import pyarrow as pa
 import pytest
 
-from gffn.network import as_edge_list
+from gffn.intake import as_edge_list
 
 
 def rows(edges):

@@ -15,7 +15,7 @@ import pytest
 from neat.export.json_format import validate_json
 
 import gffn
-from gffn.io._evolved import NEAT_TRANSFERS
+from gffn.neurons import NEAT_TRANSFERS
 
 from .graphs import normal, perturbed
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import gffn
-from gffn.network import check_neuron
+from gffn import check_neuron
 from gffn.neurons import RADIAL, TRANSFERS, WrongRuleError
 
 from .graphs import Gate, Leaky, normal

@@ -18,8 +18,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import gffn
-from gffn.io._evolved import NEAT_TRANSFERS, WANN_TRANSFERS
 from gffn.io._vocabulary import built_ins
+from gffn.neurons import NEAT_TRANSFERS, WANN_TRANSFERS
 
 from .graphs import Gate, Leaky, normal, pick, random_network
 

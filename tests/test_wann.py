@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import gffn
-from gffn.io._evolved import WANN_TRANSFERS
+from gffn.neurons import WANN_TRANSFERS
 
 from .graphs import normal
 

@@ -6,8 +6,9 @@ import numpy as np
 
 from ..compiler import Family, Kind
 from ..graph import count_operations
-from ..network import FROZEN, Network
+from ..network import Network
 from ..neurons import has_slope
+from ..parameters import FROZEN
 
 
 @dataclass(frozen=True, repr=False)
@@ -56,7 +57,7 @@ def cost(
     structure, blueprint = net.structure, net.structure.blueprint
     n_params, copies = blueprint.node_params, 0
     if not structure.is_plain:
-        trainable = structure.shelves() != FROZEN
+        trainable = structure.leaf_groups() != FROZEN
         n_params = np.diff(np.append(0, np.cumsum(trainable))[blueprint.param_starts])
         copies = int(trainable.sum()) - len(structure.flat_positions)
     sparse = np.zeros(len(n_params), bool)

@@ -5,7 +5,8 @@ from typing import Any
 
 from jaxtyping import Array, Float
 
-from ..network import Labelled, Network, paired, read_weights
+from ..intake import Labelled, paired
+from ..network import Network, read_weights
 from ._memory import chunk_size
 from ._problem import Problem
 from ._rules import float_inputs

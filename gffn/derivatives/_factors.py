@@ -20,8 +20,8 @@ from jaxtyping import Array, Float
 from ..compiler import Circuit, Family, find_cells
 from ..engine import Point, backprop, direct, route
 from ..graph import Indices
-from ..network import FROZEN, Structure
 from ..neurons import evolve, has_slope
+from ..parameters import FROZEN, Structure
 from ._chain import Sensitivities, take_last
 
 _MOST_LAYERS = 12
@@ -83,7 +83,9 @@ class Factoring:
         self.circuit, self.n_flat = circuit, len(structure.flat_positions)
         place = np.full(self.blueprint.n_params(), -1)
         place[structure.flat_positions] = np.arange(self.n_flat)
-        place = np.where(structure.shelves() == FROZEN, -1, place[structure.owners()])
+        place = np.where(
+            structure.leaf_groups() == FROZEN, -1, place[structure.owners()]
+        )
         # The columns of a node that reaches no output are zero, even if its value is NaN.
         is_live = np.repeat(route(self.blueprint).needed, circuit.n_params)
         self.flat = [np.where(is_live, place, -1)[own] for own in circuit.positions]

@@ -13,13 +13,9 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float
 
-from ..network import (
-    Network,
-    as_numbers,
-    at_least_float32,
-    jit_per_structure,
-    result_dtype,
-)
+from ..intake import as_numbers, at_least_float32
+from ..network import Network, result_dtype
+from ..parameters import jit_per_structure
 from ._chain import take_last
 from ._examples import factor_chunk, jacobian_chunk, weighted_examples
 from ._factors import Layer, LayerFactors

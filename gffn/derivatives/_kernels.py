@@ -11,7 +11,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from ..network import Network, as_numbers, paired, read_outputs
+from ..intake import as_numbers, paired
+from ..network import Network, read_outputs
 from ._examples import as_examples, factor_chunk, jacobian_chunk
 from ._memory import check_fits, map_chunks
 from ._problem import Problem, compiled

@@ -13,7 +13,8 @@ from jaxtyping import Array, Float
 
 from ..engine import Point, default_device, linearise, matmul_precision, route
 from ..graph import Indices
-from ..network import Network, jit_per_structure, point_of
+from ..network import Network, point_of
+from ..parameters import jit_per_structure
 from ._chain import Sensitivities, run, take_last
 from ._factors import Factoring, LayerFactors
 from ._orders import Order, Planner

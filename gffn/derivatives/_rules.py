@@ -9,19 +9,10 @@ import jax.numpy as jnp
 from jaxtyping import Array, PRNGKeyArray
 
 from ..compiler import Blueprint
-from ..network import (
-    Labelled,
-    Network,
-    RowLabels,
-    at_least_float32,
-    is_series,
-    is_traced,
-    jit_per_structure,
-    paired,
-    read_inputs,
-    read_outputs,
-)
+from ..intake import Labelled, RowLabels, at_least_float32, is_series, is_traced, paired
+from ..network import Network, read_inputs, read_outputs
 from ..neurons import evolve
+from ..parameters import jit_per_structure
 
 
 def float_inputs(net: Network, x: Any, what: str = "The input") -> Labelled:

@@ -3,6 +3,7 @@
 from ._cost import count_operations as count_operations
 from ._graph import Graph as Graph
 from ._graph import Name as Name
+from ._graph import Names as Names
 from ._graph import as_name as as_name
 from ._graph import check_ordered as check_ordered
 from ._graph import listing as listing

@@ -14,6 +14,7 @@ from ._ragged import Indices, Ragged, digest
 from ._walks import depths, find_cycle, reachable
 
 Name = str | int
+Names = Name | Iterable[Name]
 
 
 class UnknownNameError(KeyError, ValueError):

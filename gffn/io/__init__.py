@@ -1,8 +1,5 @@
-"""Files: edge lists and their cleaning, NetworkX, evolved networks, saved models."""
+"""Files: edge lists, NetworkX, evolved networks, saved models."""
 
-from ._cleaning import between as between
-from ._cleaning import merge_repeated as merge_repeated
-from ._evolved import NeatNeuron as NeatNeuron
 from ._from_networkx import from_networkx as from_networkx
 from ._read_edges import FORMATS as FORMATS
 from ._read_edges import read_edges as read_edges
@@ -10,6 +7,5 @@ from ._read_neat import read_neat as read_neat
 from ._save import load as load
 from ._save import save as save
 from ._to_networkx import to_networkx as to_networkx
-from ._unroll import unroll as unroll
 from ._wann import read_wann as read_wann
 from ._write_neat import write_neat as write_neat

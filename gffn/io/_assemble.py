@@ -4,8 +4,9 @@ import numpy as np
 from jax.typing import DTypeLike
 from jaxtyping import Float
 
+from ..drafts import Declaration, declare
 from ..graph import Indices
-from ..network import Declaration, Network, declare
+from ..network import Network
 
 
 def assemble(
@@ -14,7 +15,7 @@ def assemble(
     dtype: DTypeLike | None,
     sharing: tuple[Indices, Indices] | None = None,
 ) -> Network:
-    """`sharing` has, for each value, a label that tied ones share, and its shelf."""
+    """`sharing` has, for each value, a label that tied ones share, and its group."""
     draft = declare(declaration)
     positions = np.arange(draft.blueprint.n_params())
     if values.shape != positions.shape:

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING
 
 from ..graph import check_limit
-from ..network import ENDS, as_title
+from ..intake import ENDS, as_title
 from ._cells import is_comment, numbered_lines, split_cells
 
 if TYPE_CHECKING:

@@ -28,7 +28,7 @@ def numbered_lines(text: str) -> Iterator[tuple[int, str]]:
 
 
 def first_lines(text: str) -> dict[int, str]:
-    """The lines from which a layout is judged, by number."""
+    """The lines from which a dialect is judged, by number."""
     return dict(islice(numbered_lines(text), _SAMPLE))
 
 

@@ -12,9 +12,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from ..compiler import Blueprint, General, Kind, Routing, classify
+from ..drafts import Declaration, declare
 from ..graph import Graph, Indices, Ragged, check_limit
-from ..network import FROZEN, Declaration, Structure, declare
 from ..neurons import AbstractEdgewiseNeuron, AbstractNeuron, Shape
+from ..parameters import FROZEN, Structure
 from ._encode import COLLECTIONS, Json, layout_of
 from ._files import entry
 from ._vocabulary import built_ins, require
@@ -91,12 +92,12 @@ class Decoder:
         if "owner" not in described and "shelf" not in described:
             return Structure(blueprint)
         count = blueprint.n_params()
-        owner, shelf = np.arange(count), np.zeros(count, int)
+        owner, leaf_group = np.arange(count), np.zeros(count, int)
         if "owner" in described:
             owner = self._indices(described, "owner", count, count)
         if "shelf" in described:
-            shelf = self._indices(described, "shelf", 2**31, count, FROZEN)
-        return Structure.of(blueprint, owner, shelf)
+            leaf_group = self._indices(described, "shelf", 2**31, count, FROZEN)
+        return Structure.of(blueprint, owner, leaf_group)
 
     def _indices(
         self,

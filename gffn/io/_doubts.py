@@ -5,9 +5,9 @@ import re
 import numpy as np
 
 from ..graph import Indices, listing
-from ..network import as_title
+from ..intake import as_title
 from ._cells import are_placeholders, is_comment
-from ._layout import Layout, Rows
+from ._dialect import Dialect, Rows
 from ._weights import are_numbers, is_missing, is_number
 
 # Words that head a column of names, and that a node might bear as well.
@@ -18,12 +18,12 @@ _TITLE = re.compile(
 _RELATIONS = {"pp", "pd", "pr", "rc", "cr", "gl", "pm", "mp", "interacts with"}
 
 
-def check_format(lines: Rows, layout: Layout) -> None:
+def check_format(lines: Rows, dialect: Dialect) -> None:
     """SIF, GMT and adjacency lists have targets past the second column."""
     rows = [
         cells
         for number, cells in lines.items()
-        if number >= layout.start and any(cells[1:]) and not is_comment(cells[0])
+        if number >= dialect.start and any(cells[1:]) and not is_comment(cells[0])
     ]
     first, second = ({cells[place] for cells in rows} for place in (0, 1))
     further = {cell for cells in rows for cell in cells[2:] if not is_missing(cell)}
@@ -44,7 +44,7 @@ def check_format(lines: Rows, layout: Layout) -> None:
         format = "gmt"
     elif second <= _RELATIONS or (are_names and not first.isdisjoint(further)):
         format = "sif"
-    elif are_lists and max(widths) > 1 and layout.separator == "\t":
+    elif are_lists and max(widths) > 1 and dialect.separator == "\t":
         format = "gmt"
     else:
         return
@@ -60,10 +60,10 @@ def are_nodes(cells: np.ndarray, ends: list[int]) -> bool:
     return not set(cells[0, ends]).isdisjoint(others[:, ends].ravel())
 
 
-def _is_clear(cells: np.ndarray, ends: list[int], layout: Layout) -> bool:
+def _is_clear(cells: np.ndarray, ends: list[int], dialect: Dialect) -> bool:
     """Titles occur once in a file, and the names of nodes recur."""
     first, rest = cells[0], cells[1:]
-    if layout.ends:
+    if dialect.ends:
         return "weight" in map(as_title, first) or not are_nodes(cells, ends)
     if not all(first[ends]) or all(_TITLE.fullmatch(as_title(c)) for c in first[ends]):
         return False
@@ -83,16 +83,16 @@ def _is_clear(cells: np.ndarray, ends: list[int], layout: Layout) -> bool:
 
 
 def check_first_row(
-    cells: np.ndarray, lines: Indices, ends: list[int], layout: Layout
+    cells: np.ndarray, lines: Indices, ends: list[int], dialect: Dialect
 ) -> None:
-    if not _is_clear(cells, ends, layout):
+    if not _is_clear(cells, ends, dialect):
         raise ValueError(
             f"Line {lines[0]}, {listing([*cells[0]])}, could be a header or an edge. "
             "Pass `header=True` or `header=False`, or the titles of the source and the "
             f"target as `header=(..., ...)`; if it is neither, pass `skip={lines[0]}`."
         )
-    names = set(cells[:, ends].ravel()) if layout.above else set()
-    for number, above in reversed(layout.above.items()):
+    names = set(cells[:, ends].ravel()) if dialect.above else set()
+    for number, above in reversed(dialect.above.items()):
         if any(cell and cell in names for cell in above[:2]):
             raise ValueError(
                 f"Line {number} names a node, but stands above the table. If it is a "

@@ -12,8 +12,8 @@ import numpy as np
 
 from ..compiler import Blueprint, Family, Kind
 from ..graph import Name
-from ..network import Structure
 from ..neurons import evolve
+from ..parameters import Structure
 from ._vocabulary import built_ins, has_fields, identity_of, name_of
 
 Json = Any
@@ -42,7 +42,7 @@ class Encoder:
             self._references.setdefault(identity_of(value), {"builtin": name})
 
     def structure(self, structure: Structure) -> Json:
-        sharing = {"owner": structure.owner, "shelf": structure.shelf}
+        sharing = {"owner": structure.owner, "shelf": structure.leaf_group}
         return self.blueprint(structure.blueprint) | {
             name: self._indices(array)
             for name, array in sharing.items()

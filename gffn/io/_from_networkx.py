@@ -7,8 +7,10 @@ import numpy as np
 from jax.typing import DTypeLike
 from jaxtyping import PRNGKeyArray
 
+from ..drafts import Declaration, Draft, declare
 from ..graph import Graph, Name, Ragged, as_name, listing
-from ..network import Declaration, Draft, Network, as_floats, declare
+from ..intake import as_floats
+from ..network import Network
 from ..neurons import Perceptron
 from ._decode import Decoder, as_shape, rebuilding
 from ._files import parse_json, reading
@@ -181,7 +183,7 @@ def _give_parameters(
 ) -> None:
     blueprint, count = draft.blueprint, draft.blueprint.n_params()
     values, is_given = np.zeros(count), np.zeros(count, bool)
-    label, shelf = np.arange(count), np.zeros(count, int)
+    label, leaf_group = np.arange(count), np.zeros(count, int)
     for vertex, name in enumerate(blueprint.graph.nodes, blueprint.graph.n_inputs):
         node, own = (
             nodes[vertex],
@@ -201,7 +203,7 @@ def _give_parameters(
         for title, array in [
             ("parameters", values),
             ("ties", label),
-            ("shelves", shelf),
+            ("shelves", leaf_group),
         ]:
             if title in node:
                 listed = as_floats(parse_json(node[title]), f"`{title}` of {name!r}")
@@ -214,7 +216,7 @@ def _give_parameters(
         is_given[own] |= "parameters" in node
     draft.give(np.flatnonzero(is_given), values[is_given])
     if count:
-        draft.sharing.append((np.arange(count), label, shelf))
+        draft.sharing.append((np.arange(count), label, leaf_group))
 
 
 def _number(value: Any, field: str, name: object) -> float:

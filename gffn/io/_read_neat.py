@@ -8,11 +8,20 @@ import jax
 import numpy as np
 from jax.typing import DTypeLike
 
+from ..drafts import Declaration
 from ..graph import Graph, Ragged, listing
-from ..network import FROZEN, Declaration, Network
-from ..neurons import REDUCTIONS, AbstractNeuron, AutodiffNeuron
+from ..network import Network
+from ..neurons import (
+    NEAT_TRANSFERS,
+    REDUCTIONS,
+    AbstractNeuron,
+    AutodiffNeuron,
+    CustomAggregation,
+    NamedFunction,
+    NeatNeuron,
+)
+from ..parameters import FROZEN
 from ._assemble import assemble
-from ._evolved import NEAT_TRANSFERS, CustomAggregation, NamedFunction, NeatNeuron
 from ._files import PathLike, entry, parse_json, read_text, reading
 
 
@@ -125,7 +134,7 @@ def _as_network(
     graph = Graph.of(names, len(inputs), sources, outputs)
 
     places: dict[tuple[Function, Function, int], int] = {}
-    neuron_of, values, shelves = [], [], []
+    neuron_of, values, leaf_groups = [], [], []
     for key, node in nodes.items():
         if key not in listed and links[key]:
             raise ValueError(
@@ -135,13 +144,13 @@ def _as_network(
         use = node.activation, node.aggregation, fan_in * _is_custom(node.aggregation)
         neuron_of.append(places.setdefault(use, len(places)))
         values += [*(weight for _, weight in links[key]), node.bias, node.response]
-        shelves += [0] * fan_in + [0 if key in listed else FROZEN, FROZEN]
+        leaf_groups += [0] * fan_in + [0 if key in listed else FROZEN, FROZEN]
     neurons = [_neuron(*use, custom) for use in places]
     return assemble(
         Declaration(graph, ((1,),) * len(inputs), neurons, np.array(neuron_of)),
         np.array(values, float),
         dtype,
-        (np.arange(len(values)), np.array(shelves)),
+        (np.arange(len(values)), np.array(leaf_groups)),
     )
 
 

@@ -5,7 +5,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
-from ..network import Expanded, Network
+from ..network import Network
+from ..parameters import Expanded
 from ._archive import read_archive, write_archive
 from ._decode import Decoder, rebuilding
 from ._encode import Encoder

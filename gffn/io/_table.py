@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from ..graph import Indices, check_limit, listing
-from ..network import ENDS, ONTOLOGY, as_title
+from ..intake import ENDS, ONTOLOGY, as_title
 from . import _doubts as doubts
 from ._cells import are_placeholders, first_lines, is_comment, numbered_lines
-from ._layout import Layout, readings_of, titled_layout, untitled_layout
+from ._dialect import Dialect, readings_of, titled_dialect, untitled_dialect
 from ._matrix import looks_like_matrix
 from ._weights import are_numbers, parse_weights
 
@@ -39,8 +39,8 @@ def read_table(
     else:
         headers = [(as_title(header[0]), as_title(header[1]))]
     readings = readings_of(top, separator)
-    layout = titled_layout(readings, headers)
-    if layout is None:
+    dialect = titled_dialect(readings, headers)
+    if dialect is None:
         if not isinstance(header, bool | None):
             raise ValueError(f"No line near its top has the titles {listing(header)}.")
         if not is_sure and looks_like_matrix(top, separator):
@@ -48,13 +48,13 @@ def read_table(
                 'It could be a matrix or a table of edges. Pass `format="matrix"` or '
                 '`format="table"`.'
             )
-        layout = untitled_layout(readings)
+        dialect = untitled_dialect(readings)
         if not is_sure and not header:
-            doubts.check_format(readings[layout.separator], layout)
-    cells, lines = _read_cells(text, layout)
-    if (layout.ends or header) and _lacks_corner(cells, lines, top, layout.separator):
+            doubts.check_format(readings[dialect.separator], dialect)
+    cells, lines = _read_cells(text, dialect)
+    if (dialect.ends or header) and _lacks_corner(cells, lines, top, dialect.separator):
         cells[0] = np.roll(cells[0], 1)
-    return _as_edges(cells, lines, layout, header, decimal), layout.ends == ONTOLOGY
+    return _as_edges(cells, lines, dialect, header, decimal), dialect.ends == ONTOLOGY
 
 
 def _with_attributes(line: str) -> re.Match[str] | None:
@@ -97,18 +97,18 @@ def _read_with_attributes(text: str, separator: str) -> "pd.DataFrame":
     return edges
 
 
-def _read_cells(text: str, layout: Layout) -> tuple[np.ndarray, Indices]:
+def _read_cells(text: str, dialect: Dialect) -> tuple[np.ndarray, Indices]:
     """The table's rows without the empty ones and comments, and the line number of each."""
     import pandas as pd
 
-    above = layout.start - 1
+    above = dialect.start - 1
     table = text.split("\n", above)[-1]
     try:
         frame = pd.read_csv(
             # Blank lines in place of the titles keep the reader's line numbers true.
-            io.StringIO("\n" * above + table.lstrip("# " * bool(layout.ends))),
-            sep=r"\s+" if layout.separator == " " else layout.separator,
-            names=range(layout.width + 1),
+            io.StringIO("\n" * above + table.lstrip("# " * bool(dialect.ends))),
+            sep=r"\s+" if dialect.separator == " " else dialect.separator,
+            names=range(dialect.width + 1),
             skiprows=above,
             dtype=object,
             na_filter=False,
@@ -155,27 +155,27 @@ def _lacks_corner(
 def _as_edges(
     cells: np.ndarray,
     lines: Indices,
-    layout: Layout,
+    dialect: Dialect,
     header: object,
     decimal: str | None,
 ) -> "pd.DataFrame":
     import pandas as pd
 
     titles = [*map(as_title, cells[0])]
-    if len(titles) < 2 or not set(layout.ends or ()) <= set(titles):
+    if len(titles) < 2 or not set(dialect.ends or ()) <= set(titles):
         raise ValueError(f"A quote on line {lines[0]} is not closed on that line.")
-    if layout.ends:
-        ends = [titles.index(end) for end in layout.ends]
+    if dialect.ends:
+        ends = [titles.index(end) for end in dialect.ends]
     else:  # a header leaves an index without a title
         ends = [1, 2] if header and not titles[0] and len(titles) > 2 else [0, 1]
     if header is None:
-        doubts.check_first_row(cells, lines, ends, layout)
+        doubts.check_first_row(cells, lines, ends, dialect)
     names = [f"column {place + 1}" for place in range(len(titles))]
-    is_titled = bool(layout.ends or header)
+    is_titled = bool(dialect.ends or header)
     if is_titled:
         _check_titles(titles, cells, lines)
         # Titles such as 0, 1, 2 say no more than none at all.
-        is_titled = bool(layout.ends) or not are_placeholders(titles[ends[0] :])
+        is_titled = bool(dialect.ends) or not are_placeholders(titles[ends[0] :])
         names = [
             t if t == "weight" else c for t, c in zip(titles, cells[0], strict=True)
         ]
@@ -183,11 +183,11 @@ def _as_edges(
         is_edge = ~(cells == cells[0]).all(1) | doubts.are_nodes(cells, ends)
         is_edge[0] = False
         cells, lines = cells[is_edge], lines[is_edge]
-    if not layout.ends and header is not False and ends == [0, 1]:
+    if not dialect.ends and header is not False and ends == [0, 1]:
         doubts.check_for_index(cells, has_header=bool(header))
     if not is_titled:
         if header is None:
-            doubts.check_for_split_weights(cells, lines, layout.separator)
+            doubts.check_for_split_weights(cells, lines, dialect.separator)
         behind = ends[1] + 1
         if [*map(are_numbers, cells.T[behind : behind + 2])] in ([True], [True, False]):
             names[behind] = "weight"
@@ -200,7 +200,7 @@ def _as_edges(
         if place in ends or not (name := names[place]):
             continue
         if name == "weight":
-            column = parse_weights(cells[:, place], lines, layout.separator, decimal)
+            column = parse_weights(cells[:, place], lines, dialect.separator, decimal)
         else:
             column = cells[:, place]
         while name in columns:

@@ -50,7 +50,7 @@ def to_networkx(net: Network) -> "nx.DiGraph":
     kinds = [
         _kind_attributes(encoder, blueprint, own[0]) for _, own in blueprint.by_kind()
     ]
-    owners, shelves = structure.owners(), structure.shelves()
+    owners, leaf_groups = structure.owners(), structure.leaf_groups()
     is_tied = np.bincount(owners)[owners] > 1
 
     nodes: list[Attributes] = [
@@ -73,8 +73,8 @@ def to_networkx(net: Network) -> "nx.DiGraph":
             node["parameters"] = json.dumps(values[own].tolist())
         if is_tied[own].any():
             node["ties"] = json.dumps(owners[own].tolist())
-        if shelves[own].any():
-            node["shelves"] = json.dumps(shelves[own].tolist())
+        if leaf_groups[own].any():
+            node["shelves"] = json.dumps(leaf_groups[own].tolist())
         nodes.append(node)
         edges += [(s, name, link) for s, link in zip(sources, links, strict=True)]
     for name, node, rate in zip(graph.names, nodes, blueprint.dropout, strict=True):

@@ -13,8 +13,7 @@ import jax.numpy as jnp
 from .. import neurons
 from ..graph import listing
 from ..network import Inference, Network
-from ..neurons import RADIAL, TRANSFERS, Transfer
-from . import _evolved
+from ..neurons import NEAT_TRANSFERS, RADIAL, TRANSFERS, WANN_TRANSFERS, Transfer
 
 Custom = Mapping[str, Any] | Iterable[Any] | None
 
@@ -26,7 +25,7 @@ _MEMBERS = {
         "DiagonalQuadratic Wavelet RotatedWavelet Add Multiply Concatenate Select "
         "Softmax AutodiffNeuron UnitTransfers",
     ),
-    "gffn.neat": (_evolved, "NeatNeuron NamedFunction CustomAggregation"),
+    "gffn.neat": (neurons, "NeatNeuron NamedFunction CustomAggregation"),
     "equinox": (eqx, "Partial"),
     "equinox.nn": (
         eqx.nn,
@@ -68,8 +67,8 @@ def built_ins() -> dict[str, Any]:
     transfers = [
         *TRANSFERS.values(),
         *RADIAL.values(),
-        *_evolved.NEAT_TRANSFERS.values(),
-        *_evolved.WANN_TRANSFERS.values(),
+        *NEAT_TRANSFERS.values(),
+        *WANN_TRANSFERS.values(),
     ]
     mlp_defaults = inspect.signature(eqx.nn.MLP.__init__).parameters
     return {

@@ -9,11 +9,13 @@ import numpy as np
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
+from ..drafts import Declaration
 from ..graph import Graph, Ragged, offsets
-from ..network import FROZEN, Declaration, Network, as_floats
-from ..neurons import Perceptron
+from ..intake import as_floats
+from ..network import Network
+from ..neurons import WANN_TRANSFERS, Perceptron
+from ..parameters import FROZEN
 from ._assemble import assemble
-from ._evolved import WANN_TRANSFERS
 from ._files import PathLike, parse_json, read_text, reading
 
 

@@ -8,8 +8,13 @@ import numpy as np
 
 from ..graph import Name, listing
 from ..network import Network
-from ..neurons import AutodiffNeuron
-from ._evolved import NEAT_TRANSFERS, CustomAggregation, NamedFunction, NeatNeuron
+from ..neurons import (
+    NEAT_TRANSFERS,
+    AutodiffNeuron,
+    CustomAggregation,
+    NamedFunction,
+    NeatNeuron,
+)
 from ._files import PathLike, replacing
 from ._read_neat import Function, Node
 

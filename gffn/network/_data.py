@@ -12,19 +12,19 @@ import numpy as np
 
 from ..compiler import Blueprint
 from ..graph import Indices, Name, listing
-from ..neurons import Shape
-from ._arrays import is_traced
-from ._numbers import as_numbers
-from ._tables import (
+from ..intake import (
     Labelled,
+    as_numbers,
     as_pandas,
     has_labels,
     is_pandas,
     is_series,
     is_table,
+    is_traced,
     rows_of,
     shared_rows,
 )
+from ..neurons import Shape
 
 
 def has_columns(data: object) -> bool:

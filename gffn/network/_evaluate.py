@@ -11,10 +11,10 @@ import numpy as np
 from jaxtyping import Array, PRNGKeyArray
 
 from ..engine import Point, evaluate, route
+from ..intake import at_least_float32
 from ..neurons import Drawn, evolve
-from ._arrays import at_least_float32
+from ..parameters import jit_per_structure
 from ._packed import AbstractPacked
-from ._programs import jit_per_structure
 
 
 def result_dtype(net: AbstractPacked, x: Array) -> np.dtype:

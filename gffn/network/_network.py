@@ -8,28 +8,43 @@ import numpy as np
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from ..graph import Graph, Name, as_name
+from ..drafts import (
+    add,
+    declare,
+    prune,
+    refill,
+    remove,
+    rewire,
+    with_dropout,
+    with_outputs,
+)
+from ..graph import Graph, Name, Names, as_name
+from ..intake import as_edge_list, as_floats
 from ..neurons import Shape, evolve
-from . import _edits, _sharing
-from ._arrays import join, on_device, take
+from ..parameters import (
+    FROZEN,
+    Structure,
+    join,
+    leaf_mask,
+    node_entries,
+    node_vertex,
+    on_device,
+    regroup,
+    select,
+    take,
+    tie_edges,
+    tie_nodes,
+)
 from ._data import as_inputs, read_inputs
-from ._declare import declare, refill
-from ._edge_lists import as_edge_list
 from ._evaluate import values_at
 from ._inference import InferenceField
-from ._numbers import as_floats
 from ._packed import AbstractPacked
-from ._parameters import node_entries, node_vertex, select
 from ._parse import as_neighbours, as_neuron, as_shape, parse
-from ._rewire import rewire
-from ._structure import FROZEN, Structure
 from ._summary import edge_table, headline, summary
 from ._values import NodeValues
 
 if TYPE_CHECKING:
     import pandas as pd
-
-Names = Name | Iterable[Name]
 
 
 class Network(AbstractPacked):
@@ -215,12 +230,12 @@ class Network(AbstractPacked):
         leaves of their own to be told apart, which `separate` gives them.
         """
         chosen = select(self.structure.blueprint, nodes, None, fields)
-        params, frozen = _sharing.leaf_mask(self.structure, chosen, trainable)
+        params, frozen = leaf_mask(self.structure, chosen, trainable)
         return evolve(self, params=params, frozen=frozen)
 
     def separate(self, nodes: Names) -> Self:
         """Gives the nodes' parameters leaves of their own, so that `mask` can pick them."""
-        return self._reshelved(self.structure.shelves().max(initial=0) + 1, nodes)
+        return self._regrouped(self.structure.leaf_groups().max(initial=0) + 1, nodes)
 
     def freeze(
         self,
@@ -233,7 +248,7 @@ class Network(AbstractPacked):
 
         They move to `frozen`, get no gradient and leave the flat vector.
         """
-        return self._reshelved(FROZEN, nodes, edges, fields)
+        return self._regrouped(FROZEN, nodes, edges, fields)
 
     def unfreeze(
         self,
@@ -243,28 +258,28 @@ class Network(AbstractPacked):
         fields: str | Iterable[str] | None = None,
     ) -> Self:
         """Undoes `freeze`; with no arguments, for all parameters."""
-        return self._reshelved(0, nodes, edges, fields)
+        return self._regrouped(0, nodes, edges, fields)
 
-    def _reshelved(
-        self, shelf: int, nodes: Any, edges: Any = None, fields: Any = None
+    def _regrouped(
+        self, leaf_group: int, nodes: Any, edges: Any = None, fields: Any = None
     ) -> Self:
         chosen = select(self.structure.blueprint, nodes, edges, fields)
-        return self.successor(_sharing.reshelve(self.expanded(), chosen, shelf))
+        return self.successor(regroup(self.expanded(), chosen, leaf_group))
 
     def tie(self, *groups: Iterable[Name]) -> Self:
         """Makes the nodes of each group use one set of parameters: its first node's."""
-        return self.successor(_sharing.tie_nodes(self.expanded(), groups))
+        return self.successor(tie_nodes(self.expanded(), groups))
 
     def tie_edges(self, *groups: Any) -> Self:
         """Makes the edges of each group use one set of parameters: its first edge's."""
-        return self.successor(_sharing.tie_edges(self.expanded(), groups))
+        return self.successor(tie_edges(self.expanded(), groups))
 
     def with_dropout(self, rates: float | Mapping[Any, float]) -> Self:
         """Sets one rate for all hidden nodes, or rates for named nodes and inputs.
 
         Given a key, each unit is then zeroed at its rate and scaled up otherwise.
         """
-        return evolve(self, structure=_sharing.with_dropout(self.structure, rates))
+        return evolve(self, structure=with_dropout(self.structure, rates))
 
     # Edits. Each keeps every surviving parameter, with its ties and frozen state.
 
@@ -294,7 +309,7 @@ class Network(AbstractPacked):
         edges += [(name, target) for target in as_neighbours(name, successors)]
         neurons = {name: as_neuron(name, neuron)}
         return self.successor(
-            _edits.add(self.expanded(), {}, neurons, as_edge_list(edges)), key
+            add(self.expanded(), {}, neurons, as_edge_list(edges)), key
         )
 
     def add_input(
@@ -310,7 +325,7 @@ class Network(AbstractPacked):
         edges = as_edge_list(
             [(name, target) for target in as_neighbours(name, successors)]
         )
-        return self.successor(_edits.add(self.expanded(), shapes, {}, edges), key)
+        return self.successor(add(self.expanded(), shapes, {}, edges), key)
 
     def add_edges(self, edges: Any, *, key: PRNGKeyArray | None = None) -> Self:
         """Adds edges, given as for `from_edges`, each last among its target's.
@@ -318,17 +333,15 @@ class Network(AbstractPacked):
         Unless it is given, the weight of an edge into a sum is 0, which leaves the
         function unchanged. Other new parameters are drawn with `key`.
         """
-        return self.successor(
-            _edits.add(self.expanded(), {}, {}, as_edge_list(edges)), key
-        )
+        return self.successor(add(self.expanded(), {}, {}, as_edge_list(edges)), key)
 
     def remove_nodes(self, names: Names) -> Self:
         """Removes nodes or inputs with their edges."""
-        return self.successor(_edits.remove(self.expanded(), names, []))
+        return self.successor(remove(self.expanded(), names, []))
 
     def remove_edges(self, edges: Any) -> Self:
         """Removes edges. A node that loses all its predecessors becomes a constant."""
-        return self.successor(_edits.remove(self.expanded(), [], edges))
+        return self.successor(remove(self.expanded(), [], edges))
 
     def prune(
         self, below: float | None = None, *, fraction: float | None = None
@@ -342,12 +355,12 @@ class Network(AbstractPacked):
 
         `net.subnetwork(net.outputs)` then drops the nodes that reach no output.
         """
-        return self.successor(_edits.prune(self.expanded(), below, fraction))
+        return self.successor(prune(self.expanded(), below, fraction))
 
     def with_outputs(self, names: Names) -> Self:
         """The same graph with other outputs."""
-        return self.successor(_edits.with_outputs(self.expanded(), names, trim=False))
+        return self.successor(with_outputs(self.expanded(), names, trim=False))
 
     def subnetwork(self, outputs: Names) -> Self:
         """These nodes as outputs, with only the nodes that feed them. All inputs stay."""
-        return self.successor(_edits.with_outputs(self.expanded(), outputs, trim=True))
+        return self.successor(with_outputs(self.expanded(), outputs, trim=True))

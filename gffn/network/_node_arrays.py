@@ -10,9 +10,8 @@ import numpy as np
 from ..compiler import Circuit
 from ..graph import Indices, offsets
 from ..neurons import Shape, evolve
-from ._arrays import host, join
+from ..parameters import Leaf, Structure, host, join
 from ._network import Network
-from ._structure import Leaf, Structure
 
 
 @jax.tree_util.register_pytree_with_keys_class

@@ -10,12 +10,12 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, PRNGKeyArray
 
 from ..compiler import Blueprint
+from ..drafts import Draft
 from ..graph import Indices
+from ..intake import as_dtype
 from ..neurons import AbstractNetwork, evolve
-from ._arrays import as_dtype, join, on_device, put, take
-from ._declare import Draft
+from ..parameters import FROZEN, Expanded, Leaf, Structure, join, on_device, put, take
 from ._inference import Inference
-from ._structure import FROZEN, Expanded, Leaf, Structure
 
 
 class AbstractPacked(AbstractNetwork):
@@ -65,7 +65,7 @@ class AbstractPacked(AbstractNetwork):
         return np.dtype(jnp.result_type(*leaves)) if leaves else as_dtype(None)
 
     def _array(self, leaf: Leaf) -> Any:
-        array = (self.frozen if leaf.shelf == FROZEN else self.params)[leaf.name]
+        array = (self.frozen if leaf.leaf_group == FROZEN else self.params)[leaf.name]
         if getattr(array, "shape", None) != (leaf.size,):
             raise ValueError(
                 f"The leaf {leaf.name!r} must have shape {(leaf.size,)}, but is "
@@ -90,7 +90,9 @@ class AbstractPacked(AbstractNetwork):
         params, frozen = dict(self.params), dict(self.frozen)
         for leaf, which, entries in self.structure.locate(positions):
             array = put(self._array(leaf), entries, take(values, which))
-            (frozen if leaf.shelf == FROZEN else params)[leaf.name] = on_device(array)
+            (frozen if leaf.leaf_group == FROZEN else params)[leaf.name] = on_device(
+                array
+            )
         return evolve(self, params=params, frozen=frozen)
 
     def _neuron(self, vertex: int, values: Any) -> Any:

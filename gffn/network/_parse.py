@@ -7,11 +7,11 @@ from typing import Any
 import equinox as eqx
 import numpy as np
 
+from ..drafts import Declaration, Neuron, blaming
 from ..graph import Graph, Name, Ragged, as_name, check_ordered, listing
 from ..neurons import AbstractNeuron, AutodiffNeuron, Shape
-from ._declare import Declaration, Neuron, blaming
+from ..parameters import Expanded
 from ._packed import AbstractPacked
-from ._structure import Expanded
 
 
 def as_neuron(name: Name, neuron: object) -> Neuron:

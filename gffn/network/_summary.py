@@ -10,8 +10,7 @@ from ..compiler import DEVICES
 from ..compiler.native import Walk
 from ..compiler.xla import Stage, describe
 from ..engine import plan_for, planning_for, route
-from ._parameters import weight_entries
-from ._structure import Expanded, Structure
+from ..parameters import Expanded, Structure, weight_entries
 
 if TYPE_CHECKING:
     import pandas as pd

@@ -12,10 +12,9 @@ from jaxtyping import Array
 
 from ..compiler import Blueprint
 from ..graph import Indices, Name, offsets
-from ._arrays import at_least_float32
+from ..intake import RowLabels, at_least_float32
+from ..parameters import Structure
 from ._data import unit_labels
-from ._structure import Structure
-from ._tables import RowLabels
 
 if TYPE_CHECKING:
     import pandas as pd

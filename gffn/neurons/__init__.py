@@ -23,6 +23,11 @@ from ._inner import networks_in as networks_in
 from ._module import AbstractCopyable as AbstractCopyable
 from ._module import evolve as evolve
 from ._module import picklable as picklable
+from ._neat import NEAT_TRANSFERS as NEAT_TRANSFERS
+from ._neat import WANN_TRANSFERS as WANN_TRANSFERS
+from ._neat import CustomAggregation as CustomAggregation
+from ._neat import NamedFunction as NamedFunction
+from ._neat import NeatNeuron as NeatNeuron
 from ._parameter_free import Add as Add
 from ._parameter_free import Concatenate as Concatenate
 from ._parameter_free import Multiply as Multiply

@@ -2,6 +2,7 @@
 
 from ._fit import fit as fit
 from ._levenberg_marquardt import LevenbergMarquardt as LevenbergMarquardt
+from ._optimiser_state import carry_state as carry_state
 from ._result import FitResult as FitResult
 from ._result import History as History
 from ._result import Stop as Stop

@@ -14,15 +14,11 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Shaped
 
 from ..graph import listing
+from ..intake import Labelled, as_floats, as_pandas, is_table, paired
 from ..network import (
-    Labelled,
     Network,
-    as_floats,
     as_inputs,
-    as_pandas,
     has_columns,
-    is_table,
-    paired,
     read_inputs,
     read_outputs,
     read_rows,

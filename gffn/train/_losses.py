@@ -10,7 +10,7 @@ import optax
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Shaped
 
-from ..network import as_dict, as_floats
+from ..intake import as_dict, as_floats
 from ._examples import Examples, require
 
 Outputs = Float[Array, "examples outputs"]

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
-from ..network import at_least_float32, is_traced
+from ..intake import at_least_float32, is_traced
 
 
 def _as(array: Any, dtype: DTypeLike) -> Any:

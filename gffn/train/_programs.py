@@ -18,7 +18,8 @@ from jax.extend.core import Jaxpr, Literal
 
 from ..engine import planning_for
 from ..graph import digest
-from ..network import is_network, is_traced, map_networks
+from ..intake import is_traced
+from ..network import is_network, map_networks
 from ..neurons import evolve
 
 Value = TypeVar("Value")

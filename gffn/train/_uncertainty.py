@@ -9,7 +9,8 @@ from jax.sharding import Mesh
 from jaxtyping import Array, Float
 
 from ..derivatives import chunk_size, exact_products, jacobian, map_chunks
-from ..network import Network, as_floats
+from ..intake import as_floats
+from ..network import Network
 from ..neurons import AbstractCopyable
 from ._examples import Examples, inputs, working_dtype
 from ._least_squares import LeastSquares, Scalar, Vector, rescaled

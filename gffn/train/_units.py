@@ -14,8 +14,9 @@ from jaxtyping import Array, Bool, Float
 
 from ..derivatives import chunk_size, map_chunks
 from ..graph import Indices, ranges
-from ..network import Network, Structure
+from ..network import Network
 from ..neurons import Perceptron, as_transfer
+from ..parameters import Structure
 from ._examples import Examples
 from ._least_squares import Vector
 

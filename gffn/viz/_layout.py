@@ -17,7 +17,7 @@ _ORDERING_SWEEPS, _PLACING_SWEEPS = 6, 24
 _LANE_STIFFNESS = 8.0
 
 
-class Layout(NamedTuple):
+class Placement(NamedTuple):
     """Lengths are in points, from the top left."""
 
     centres: Float[np.ndarray, "boxes 2"]
@@ -33,7 +33,7 @@ def lay_out(
     source: Indices,
     target: Indices,
     lane_width: float,
-) -> Layout:
+) -> Placement:
     """Every link must lead to a later column, and no column may be empty."""
     slot_column, left, right, links = _hops(column, source, target)
     is_lane = np.arange(len(slot_column)) >= len(column)
@@ -71,7 +71,7 @@ def lay_out(
     xs = np.stack([x[left], end[left], middle, middle, start[right], x[right]], 1)
     ys = y[np.stack([left, right], 1).repeat(3, 1)]
     centres = np.stack([x, y], 1)[: len(column)]
-    return Layout(centres, np.stack([xs, ys], 2), links)
+    return Placement(centres, np.stack([xs, ys], 2), links)
 
 
 def _hops(

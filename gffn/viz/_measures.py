@@ -10,7 +10,8 @@ import numpy as np
 
 from ..compiler import Blueprint, Kind
 from ..graph import Graph, Indices
-from ..network import Network, NodeValues, as_dict, as_floats, as_pandas, is_table
+from ..intake import as_dict, as_floats, as_pandas, is_table
+from ..network import Network, NodeValues
 from ..neurons import Transfer
 from ._colours import KIND_COLOURS, Quantity
 

@@ -18,7 +18,7 @@ from ._colours import (
     tint,
 )
 from ._diagram import Diagram, View, diagram_of
-from ._layout import Layout, lay_out
+from ._layout import Placement, lay_out
 from ._legend import colour_bar, swatch, with_legend
 from ._measures import edge_weights, kinds_of, node_values
 from ._shapes import (
@@ -126,7 +126,7 @@ def _size(lines: list[tuple[str, float]]) -> tuple[float, float]:
 
 
 def _curves(
-    layout: Layout, corner: np.ndarray, edges: Ragged, scale: Scale | None
+    layout: Placement, corner: np.ndarray, edges: Ragged, scale: Scale | None
 ) -> list[Curve]:
     """A hop takes a weight's colour only where it belongs to one link alone."""
     links, counts = layout.links, edges.lengths

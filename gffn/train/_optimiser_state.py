@@ -6,11 +6,10 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar, cast
 import jax
 import numpy as np
 
+from ..drafts import correspondence
 from ..graph import Indices, offsets
-from ..neurons import evolve
-from ._correspondence import correspondence
-from ._network import Network
-from ._node_arrays import (
+from ..network import (
+    Network,
     NodeArrays,
     by_node,
     cut,
@@ -19,7 +18,8 @@ from ._node_arrays import (
     map_networks,
     shapes_in,
 )
-from ._structure import FROZEN, Leaf
+from ..neurons import evolve
+from ..parameters import FROZEN, Leaf
 
 if TYPE_CHECKING:
     import optax
@@ -97,7 +97,7 @@ def carried(state: Any, fresh: Any) -> Any:
 
 def _entrywise(moment: Network, leaf: Leaf) -> np.ndarray | None:
     """A leaf's moment, if it has one for each entry. L-BFGS stacks several."""
-    own: Any = None if leaf.shelf == FROZEN else moment.params[leaf.name]
+    own: Any = None if leaf.leaf_group == FROZEN else moment.params[leaf.name]
     if not isinstance(own, NodeArrays):
         fits = getattr(own, "shape", ())[-1:] == (leaf.size,)
         return np.asarray(own) if fits else None

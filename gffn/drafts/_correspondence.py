@@ -5,9 +5,8 @@ import numpy as np
 from ..compiler import Blueprint, General, Kind
 from ..graph import Indices, ranges
 from ..neurons import AbstractGeneralNeuron, follow
-from ._arrays import join
+from ..parameters import Layout, family_of, join, node_entries
 from ._lineage import Lineage
-from ._parameters import Layout, family_of, node_entries
 
 
 def correspondence(

@@ -5,13 +5,12 @@ from collections.abc import Iterable, Mapping
 import numpy as np
 
 from ..graph import Graph, Indices, Name, Ragged, check_ordered, listing, reachable
+from ..intake import EdgeList
 from ..neurons import Shape
+from ..parameters import Expanded, named_edges, weight_entries
 from ._declare import Draft, Neuron
-from ._edge_lists import EdgeList
-from ._parameters import named_edges, weight_entries
 from ._prune import weak_edges
 from ._rewire import rewire
-from ._structure import Expanded
 
 
 def add(

@@ -14,6 +14,7 @@ from jaxtyping import PRNGKeyArray
 
 from ..compiler import Blueprint, Classified, Kind, check_shape, classify
 from ..graph import Graph, Indices, Name, Ragged, check_limit, components
+from ..intake import as_dtype
 from ..neurons import (
     AbstractEdgewiseNeuron,
     AbstractNeuron,
@@ -22,10 +23,9 @@ from ..neurons import (
     WrongRuleError,
     dropout_in,
 )
-from ._arrays import as_dtype, join, take
-from ._draw import draw_columns
+from ..parameters import FROZEN, Expanded, Structure, join, take
+from ._initialise import initial_columns
 from ._probes import check_examples_stay_apart
-from ._structure import FROZEN, Expanded, Structure
 
 Neuron = AbstractNeuron | Classified | Expanded | Kind | Blueprint
 """A `Kind` or `Blueprint` stands for a node whose parameters come from elsewhere."""
@@ -48,7 +48,7 @@ class Draft:
     positions: list[Indices] = field(default_factory=list)
     values: list[Any] = field(default_factory=list)
     sharing: list[tuple[Indices, Indices, Indices]] = field(default_factory=list)
-    """Positions, labels that are equal where these are tied, and their shelves."""
+    """Positions, labels that are equal where these are tied, and their groups."""
 
     def give(self, positions: Indices, values: Any) -> None:
         """Of two values for a parameter, or for tied ones, the later holds."""
@@ -59,14 +59,16 @@ class Draft:
         """What any part of `sharing` ties or freezes is tied or frozen."""
         if not self.sharing:
             return Structure(self.blueprint)
-        shelf, leaders = np.zeros(self.blueprint.n_params(), int), []
-        for positions, labels, shelves in self.sharing:
-            _, first, group = np.unique(labels, return_index=True, return_inverse=True)
-            leaders.append(positions[first[group]])
-            shelf[positions] = np.where(shelf[positions] == FROZEN, FROZEN, shelves)
+        leaf_group, leaders = np.zeros(self.blueprint.n_params(), int), []
+        for positions, labels, leaf_groups in self.sharing:
+            _, first, tie = np.unique(labels, return_index=True, return_inverse=True)
+            leaders.append(positions[first[tie]])
+            leaf_group[positions] = np.where(
+                leaf_group[positions] == FROZEN, FROZEN, leaf_groups
+            )
         followers = np.concatenate([positions for positions, _, _ in self.sharing])
-        label = components(len(shelf), np.concatenate(leaders), followers)
-        return Structure.of(self.blueprint, label, shelf)
+        label = components(len(leaf_group), np.concatenate(leaders), followers)
+        return Structure.of(self.blueprint, label, leaf_group)
 
     def _given(self, structure: Structure, dtype: np.dtype) -> tuple[list, list]:
         """The columns, and which of their entries have been given."""
@@ -98,7 +100,7 @@ class Draft:
                 f"Node {self.blueprint.graph.names[vertex]!r} has parameters to "
                 "initialise, so pass a `key`, such as `key=jax.random.key(0)`."
             )
-        return structure, draw_columns(structure.circuit, given, known, dtype, key)
+        return structure, initial_columns(structure.circuit, given, known, dtype, key)
 
 
 @contextmanager
@@ -234,7 +236,7 @@ def _carry(draft: Draft, item: Classified | Expanded, vertex: int) -> None:
     if isinstance(item, Expanded):
         draft.give(own, item.values)
         if not (inner := item.structure).is_plain:
-            draft.sharing.append((own, inner.owners(), inner.shelves()))
+            draft.sharing.append((own, inner.owners(), inner.leaf_groups()))
         return
     body, transfer = item.kind.split(own, int(blueprint.fan_in[vertex]))
     with blaming(blueprint.graph.names[vertex]):

@@ -1,7 +1,6 @@
-"""Networks from an edge list, and from the widths of their layers."""
+"""A network from an edge list."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from itertools import pairwise
 from typing import Any
 
 import equinox as eqx
@@ -10,14 +9,12 @@ import numpy as np
 from jax.typing import DTypeLike
 from jaxtyping import PRNGKeyArray
 
+from ..drafts import Declaration, Neuron, declare, give_weights
 from ..graph import Graph, Name, Ragged, check_ordered, listing, several
-from ..neurons import Perceptron, TransferLike
-from ._declare import Declaration, Neuron, declare
-from ._edge_lists import as_edge_list
-from ._edits import give_weights
-from ._network import Network
-from ._parameters import node_vertices
-from ._parse import as_neuron, as_shape
+from ..intake import as_edge_list
+from ..network import Network, as_neuron, as_shape
+from ..neurons import Perceptron
+from ..parameters import node_vertices
 
 _HIDDEN, _OUTPUT = Perceptron(1, "tanh"), Perceptron(1, "identity")
 
@@ -141,37 +138,3 @@ def _made(factory: Callable, keys: PRNGKeyArray) -> list[Any]:
             "function itself as one, wrap it in `gffn.AutodiffNeuron`."
         )
         raise
-
-
-def mlp(
-    sizes: Sequence[int],
-    transfer: TransferLike = "tanh",
-    output_transfer: TransferLike = "identity",
-    dtype: DTypeLike | None = None,
-    *,
-    shortcuts: bool = False,
-    key: PRNGKeyArray,
-) -> Network:
-    """A multi-layer perceptron with input `"x"`, layers `"h1"`, `"h2"`, ... and output `"y"`.
-
-    **Arguments:**
-
-    - `sizes`: the size of the input, and then of each layer.
-    - `transfer`, `output_transfer`: for the hidden layers, and for the last.
-    - `shortcuts`: whether each layer reads the input and all layers before it.
-    """
-    if len(sizes) < 2:
-        raise ValueError(
-            f"`sizes` needs an input and an output size, but got {sizes!r}."
-        )
-    names = ["x", *(f"h{layer}" for layer in range(1, len(sizes) - 1)), "y"]
-    nodes = {
-        name: (
-            Perceptron(size, output_transfer if name == "y" else transfer),
-            names[:layer] if shortcuts else [before],
-        )
-        for layer, ((before, name), size) in enumerate(
-            zip(pairwise(names), sizes[1:], strict=True), 1
-        )
-    }
-    return Network({"x": sizes[0]}, nodes, dtype=dtype, key=key)

@@ -9,9 +9,7 @@ from jaxtyping import Bool, Float
 from ..compiler import Family
 from ..graph import Graph, Indices, Ragged, listing, offsets
 from ..neurons import REDUCTIONS, AbstractEdgewiseNeuron, evolve
-from ._parameters import Layout, weight_field
-from ._programs import jit_latest
-from ._structure import Expanded
+from ..parameters import Expanded, Layout, jit_latest, weight_field
 
 _INPUTS = np.array([0, 0.25, 0.5, 0.75, 1, 1.5, 2, 3, 4, 8, 32, 1024], np.float32)
 

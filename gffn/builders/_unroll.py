@@ -8,10 +8,11 @@ import numpy as np
 from jax.typing import DTypeLike
 from jaxtyping import PRNGKeyArray
 
-from ..graph import Indices, Name, check_limit, digest, listing
-from ..network import EdgeList, Network, as_edge_list, from_edges
+from ..graph import Indices, Name, Names, check_limit, digest, listing
+from ..intake import EdgeList, Removed, as_edge_list, as_names, marked_names, removal
+from ..network import Network
 from ..neurons import AbstractNeuron, Perceptron
-from ._cleaning import Names, Removed, as_names, marked_names, removal
+from ._from_edges import from_edges
 
 _TANH = Perceptron(1, "tanh")
 

@@ -20,6 +20,10 @@ from ._tables import has_labels, is_pandas
 _NOT_REAL = (NoneType, complex, np.complexfloating, np.datetime64, np.timedelta64)
 
 
+def is_traced(*arrays: object) -> bool:
+    return any(isinstance(array, Tracer) for array in arrays)
+
+
 def as_numbers(values: Any, what: str) -> Any:
     """An array of a type that JAX holds. Integers stay integers if they fit it."""
     array = _real(values, what)
@@ -42,7 +46,7 @@ def as_floats(
     If the values are `optional`, `None` stands for a missing one and becomes NaN.
     """
     array = _real(values, what, optional)
-    if isinstance(array, Tracer):
+    if is_traced(array):
         return array.astype(canonicalize_dtype(dtype))
     return _cast(np.asarray(array), what, dtype)
 

@@ -7,13 +7,13 @@ from typing import TYPE_CHECKING, Any, Literal
 import numpy as np
 from jaxtyping import Bool
 
-from ..graph import Indices, Name, Ragged, as_name, listing, reachable
-from ..network import EdgeList, as_edge_list, as_pandas, as_title, is_table
+from ..graph import Indices, Name, Names, Ragged, as_name, listing, reachable
+from ._edge_lists import EdgeList, as_edge_list
+from ._tables import as_pandas, is_table
+from ._titles import as_title
 
 if TYPE_CHECKING:
     import pandas as pd
-
-Names = Name | Iterable[Name]
 
 
 @dataclass(frozen=True, repr=False)

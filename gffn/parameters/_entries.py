@@ -7,8 +7,8 @@ from jaxtyping import Bool
 
 from ..compiler import Blueprint, Family, Kind, circuit_of
 from ..graph import Graph, Indices, Name, Ragged, listing, offsets, ranges, several
+from ..intake import as_edge_list
 from ..neurons import REDUCTIONS
-from ._edge_lists import as_edge_list
 
 
 def family_of(kind: Kind | Blueprint) -> Family | None:

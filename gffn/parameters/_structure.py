@@ -4,7 +4,7 @@ Three arrangements of the parameters meet here.
 
 - The full vector has an entry for every parameter of every node, in node order.
 - The engine's columns hold the same entries, packed by field.
-- The leaves hold the columns' entries without tied copies, split by shelf.
+- The leaves hold the columns' entries without tied copies, split by leaf group.
 """
 
 from collections.abc import Callable, Iterator
@@ -32,7 +32,7 @@ def _inverse(permutation: Indices) -> Indices:
 class Leaf(NamedTuple):
     name: str
     column: int
-    shelf: int
+    leaf_group: int
     entries: Indices | slice
     """The entries of the column that it holds."""
     size: int
@@ -45,33 +45,38 @@ class Structure:
     blueprint: Blueprint
     owner: Indices | None = None
     """For each entry of the full vector, the first entry that it is tied to."""
-    shelf: Indices | None = None
-    """For each entry: 0, `FROZEN`, or the number of a group that has its own leaves."""
+    leaf_group: Indices | None = None
+    """For each entry: 0, `FROZEN`, or the number that `separate` gave it.
+
+    Entries of different groups never share a leaf.
+    """
 
     def __post_init__(self) -> None:
         # A network inside a neuron gives its frozen parameters no gradient, whatever
         # this one says, so here too they are always frozen.
         if len(frozen := self.blueprint.frozen):
             owners = self.owners()
-            shelf = np.where(np.isin(owners, owners[frozen]), FROZEN, self.shelves())
-            object.__setattr__(self, "shelf", shelf)
+            leaf_group = np.where(
+                np.isin(owners, owners[frozen]), FROZEN, self.leaf_groups()
+            )
+            object.__setattr__(self, "leaf_group", leaf_group)
 
     @staticmethod
-    def of(blueprint: Blueprint, label: Indices, shelf: Indices) -> "Structure":
+    def of(blueprint: Blueprint, label: Indices, leaf_group: Indices) -> "Structure":
         """Ties the entries of equal label. If one of them is frozen, all are."""
         owner = np.arange(len(label))
         if (label != owner).any():
-            _, first, group = np.unique(label, return_index=True, return_inverse=True)
-            owner, frozen = first[group], np.bincount(group, shelf == FROZEN) > 0
-            shelf = np.where(frozen[group], FROZEN, shelf[owner])
+            _, first, tie = np.unique(label, return_index=True, return_inverse=True)
+            owner, frozen = first[tie], np.bincount(tie, leaf_group == FROZEN) > 0
+            leaf_group = np.where(frozen[tie], FROZEN, leaf_group[owner])
         tied = (owner != np.arange(len(owner))).any()
         return Structure(
-            blueprint, owner if tied else None, shelf if shelf.any() else None
+            blueprint, owner if tied else None, leaf_group if leaf_group.any() else None
         )
 
     @cached_property
     def _key(self) -> tuple[Blueprint, bytes]:
-        return self.blueprint, digest(self.owner, self.shelf)
+        return self.blueprint, digest(self.owner, self.leaf_group)
 
     @cached_property
     def _hash(self) -> int:
@@ -89,7 +94,11 @@ class Structure:
         return f"Structure({self.blueprint.graph})"
 
     def __getstate__(self) -> dict[str, object]:
-        return {"blueprint": self.blueprint, "owner": self.owner, "shelf": self.shelf}
+        return {
+            "blueprint": self.blueprint,
+            "owner": self.owner,
+            "leaf_group": self.leaf_group,
+        }
 
     def __deepcopy__(self, memo: object) -> "Structure":
         return self
@@ -114,37 +123,39 @@ class Structure:
 
     @property
     def is_plain(self) -> bool:
-        return self.owner is None and self.shelf is None
+        return self.owner is None and self.leaf_group is None
 
     def owners(self) -> Indices:
         return (
             np.arange(self.blueprint.n_params()) if self.owner is None else self.owner
         )
 
-    def shelves(self) -> Indices:
+    def leaf_groups(self) -> Indices:
         return (
             np.zeros(self.blueprint.n_params(), int)
-            if self.shelf is None
-            else self.shelf
+            if self.leaf_group is None
+            else self.leaf_group
         )
 
     def nested(self, vertex: int, inner: Blueprint) -> "Structure":
-        """That of the network at a vertex, with the ties and shelves that lie in it."""
+        """That of the network at a vertex, with the ties and groups that lie in it."""
         if self.is_plain:
             return Structure(inner)
         own = slice(*self.blueprint.param_starts[vertex : vertex + 2])
         label = (
             np.arange(own.start, own.stop) if self.owner is None else self.owner[own]
         )
-        shelf = np.zeros_like(label) if self.shelf is None else self.shelf[own]
-        return Structure.of(inner, label, shelf)
+        leaf_group = (
+            np.zeros_like(label) if self.leaf_group is None else self.leaf_group[own]
+        )
+        return Structure.of(inner, label, leaf_group)
 
     @cached_property
     def flat_positions(self) -> Indices:
         """The entries of the full vector that make up the flat vector."""
         owners = self.owners()
         return np.flatnonzero(
-            (owners == np.arange(len(owners))) & (self.shelves() != FROZEN)
+            (owners == np.arange(len(owners))) & (self.leaf_groups() != FROZEN)
         )
 
     @cached_property
@@ -157,18 +168,18 @@ class Structure:
                 for number, column in enumerate(columns)
                 if column.size
             ]
-        leaves, owners, shelves = [], self.owners(), self.shelves()
+        leaves, owners, leaf_groups = [], self.owners(), self.leaf_groups()
         for number, positions in enumerate(self.circuit.positions):
-            owned, shelf = owners[positions] == positions, shelves[positions]
-            for own in np.unique(shelf[owned]).tolist():
+            owned, leaf_group = owners[positions] == positions, leaf_groups[positions]
+            for own in np.unique(leaf_group[owned]).tolist():
                 name = columns[number].name + (f"/{own}" if own > 0 else "")
-                entries = np.flatnonzero(owned & (shelf == own))
+                entries = np.flatnonzero(owned & (leaf_group == own))
                 leaves.append(Leaf(name, number, own, entries, len(entries)))
         return leaves
 
     @cached_property
     def trainable(self) -> list[Leaf]:
-        return [leaf for leaf in self.leaves if leaf.shelf != FROZEN]
+        return [leaf for leaf in self.leaves if leaf.leaf_group != FROZEN]
 
     def positions_of(self, leaf: Leaf) -> Indices:
         return self.circuit.positions[leaf.column][leaf.entries]
@@ -249,7 +260,9 @@ class Structure:
         params, frozen = {}, {}
         for leaf in self.leaves:
             entries = columns[leaf.column][leaf.entries]
-            (frozen if leaf.shelf == FROZEN else params)[leaf.name] = on_device(entries)
+            (frozen if leaf.leaf_group == FROZEN else params)[leaf.name] = on_device(
+                entries
+            )
         return params, frozen
 
     def to_columns(self, full: Any) -> list[Any]:

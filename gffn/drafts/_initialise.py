@@ -11,10 +11,17 @@ from jaxtyping import Bool, PRNGKeyArray
 
 from ..compiler import Circuit, Family, General
 from ..graph import Indices, Ragged, offsets
+from ..intake import at_least_float32, is_traced
 from ..neurons import AbstractEdgewiseNeuron, Draw, evolve
-from ._arrays import at_least_float32, host, is_traced, join, put, repeat, segment_sums
-from ._parameters import summed_weights
-from ._programs import jit_latest
+from ..parameters import (
+    host,
+    jit_latest,
+    join,
+    put,
+    repeat,
+    segment_sums,
+    summed_weights,
+)
 
 # However deep a network is, its units mix their inputs as much as this many random
 # levels would.
@@ -22,7 +29,7 @@ _MIXING = 2
 Given = dict[str, tuple[Any, Bool[np.ndarray, " entries"]]]
 
 
-def draw_columns(
+def initial_columns(
     circuit: Circuit,
     given: list[Any],
     known: list[Bool[np.ndarray, " entries"]],
@@ -31,7 +38,7 @@ def draw_columns(
 ) -> list[Any]:
     """The given columns, with new values wherever they are not known."""
     working = at_least_float32(dtype)
-    drawer, columns = _Drawer(circuit, key, working), list(given)
+    initialiser, columns = _Initialiser(circuit, key, working), list(given)
     for number, body in enumerate(circuit.bodies):
         own = circuit.body_columns[number]
         if all(known[column].all() for column in own.values()):
@@ -39,7 +46,7 @@ def draw_columns(
         atoms = circuit.by_body[number]
         if isinstance(body, Family):
             fields = {name: (given[c], known[c]) for name, c in own.items()}
-            drawn = drawer.family(body, atoms, fields)
+            drawn = initialiser.family(body, atoms, fields)
         else:
             assert isinstance(body, General)
             drawn = _general(body, len(atoms), working, key, np.asarray(1 + number))
@@ -79,7 +86,7 @@ def _is_deep(circuit: Circuit) -> bool:
     return bool(len(units) >= 12 or (units / np.maximum(edges, 1)).sum() > 1)
 
 
-class _Drawer:
+class _Initialiser:
     """Initialises whole families at once, as flat arrays over their edges and units."""
 
     def __init__(self, circuit: Circuit, key: PRNGKeyArray, dtype: DTypeLike):

@@ -16,7 +16,7 @@ from ..neurons import (
     Shape,
     evolve,
 )
-from ._arrays import take
+from ..parameters import Expanded, Layout, family_of, node_entries, summed_weights, take
 from ._correspondence import correspondence
 from ._declare import (
     Declaration,
@@ -28,9 +28,7 @@ from ._declare import (
     kind_of_item,
 )
 from ._lineage import Lineage, passes_on
-from ._parameters import Layout, family_of, node_entries, summed_weights
 from ._probes import ignores_order
-from ._structure import Expanded
 
 
 def rewire(
@@ -42,7 +40,7 @@ def rewire(
     shapes: Mapping[Name, Shape] = {},
     stands_for: Indices | None = None,
 ) -> Draft:
-    """A draft for `graph` with all that survives of `net`: values, ties and shelves.
+    """A draft for `graph` with all that survives of `net`: values, ties and groups.
 
     `origin` and `stands_for` are as for `Lineage`. `neurons` and `shapes`
     describe the nodes and inputs that are new or replaced.
@@ -77,8 +75,10 @@ def rewire(
             draft.give(positions, values)
     if not net.structure.is_plain:
         shared = np.flatnonzero(source >= 0)
-        labels, shelves = net.structure.owners(), net.structure.shelves()
-        draft.sharing.append((shared, labels[source[shared]], shelves[source[shared]]))
+        labels, leaf_groups = net.structure.owners(), net.structure.leaf_groups()
+        draft.sharing.append(
+            (shared, labels[source[shared]], leaf_groups[source[shared]])
+        )
     return draft
 
 

@@ -15,7 +15,6 @@ import equinox as eqx
 import jax
 
 if TYPE_CHECKING:
-    from ._packed import AbstractPacked
     from ._structure import Structure
 
 
@@ -48,7 +47,7 @@ def jit_per_structure(
 ) -> Callable:
     """`jax.jit` for `function(net, *args)`. No other argument or result is a network."""
 
-    def jitted(cls: "type[AbstractPacked]", structure: "Structure") -> Callable:
+    def jitted(cls: Any, structure: "Structure") -> Callable:
         def program(fields: tuple, *args: Any) -> Any:
             return function(cls.of_fields(structure, *fields), *args)
 
@@ -56,7 +55,7 @@ def jit_per_structure(
         return jax.jit(program, static_argnums=static_argnums)
 
     @wraps(function)
-    def call(net: "AbstractPacked", *args: Any) -> Any:
+    def call(net: Any, *args: Any) -> Any:
         programs = net.structure.programs
         if (program := programs.jitted.get(call)) is None:
             program = programs.jitted[call] = jitted(type(net), programs.structure)

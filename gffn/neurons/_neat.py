@@ -10,14 +10,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from ..neurons import (
-    TRANSFERS,
-    AbstractCopyable,
-    AbstractEdgewiseNeuron,
-    PerEdge,
-    PerUnit,
-    Transfer,
-)
+from ._base import AbstractEdgewiseNeuron, PerEdge, PerUnit
+from ._module import AbstractCopyable
+from ._transfers import TRANSFERS, Transfer
 
 
 def _clipped(

@@ -5,7 +5,7 @@ from statistics import median_low
 from typing import NamedTuple
 
 from ..graph import listing
-from ..network import as_title
+from ..intake import as_title
 from ._cells import SEPARATORS, is_comment, split_cells
 from ._weights import is_missing, is_number
 
@@ -13,7 +13,7 @@ Rows = dict[int, list[str]]
 """The cells of some lines, by their numbers."""
 
 
-class Layout(NamedTuple):
+class Dialect(NamedTuple):
     separator: str
     start: int
     """The number of the table's first line."""
@@ -32,10 +32,10 @@ def readings_of(lines: Mapping[int, str], separator: str | None) -> dict[str, Ro
     }
 
 
-def titled_layout(
+def titled_dialect(
     readings: dict[str, Rows], headers: Sequence[tuple[str, str]]
-) -> Layout | None:
-    """The layout under the first line that has one of these pairs of titles."""
+) -> Dialect | None:
+    """The dialect under the first line that has one of these pairs of titles."""
     for separator, lines in readings.items():
         if separator == " " and " " not in _fitting(readings):
             break
@@ -45,11 +45,11 @@ def titled_layout(
             # "Edges from genes to terms" is a title; it is no header of five columns.
             is_prose = separator == " " and len(titles) > _usual_width(_rows(lines))
             if ends and (not is_prose or set(ends) == set(titles[:2])):
-                return _layout(lines, separator, number, ends)
+                return _dialect(lines, separator, number, ends)
     return None
 
 
-def untitled_layout(readings: dict[str, Rows]) -> Layout:
+def untitled_dialect(readings: dict[str, Rows]) -> Dialect:
     fitting = _fitting(readings)
     if not fitting:
         raise ValueError(
@@ -62,15 +62,15 @@ def untitled_layout(readings: dict[str, Rows]) -> Layout:
             "`separator`."
         )
     lines = readings[fitting[0]]
-    return _layout(lines, fitting[0], min(_rows(lines)), None)
+    return _dialect(lines, fitting[0], min(_rows(lines)), None)
 
 
-def _layout(
+def _dialect(
     lines: Rows, separator: str, start: int, ends: tuple[str, str] | None
-) -> Layout:
+) -> Dialect:
     width = max(len(cells) for number, cells in lines.items() if number >= start)
     above = {number: cells for number, cells in lines.items() if number < start}
-    return Layout(separator, start, width, ends, above)
+    return Dialect(separator, start, width, ends, above)
 
 
 def _filled(cells: list[str]) -> int:

@@ -10,27 +10,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.core import Tracer
 from jax.typing import DTypeLike
 
 from ..graph import Indices, offsets
-from ._numbers import as_floats
-
-
-def as_dtype(dtype: DTypeLike | None) -> np.dtype:
-    wanted = np.dtype(jax.dtypes.canonicalize_dtype(float) if dtype is None else dtype)
-    if not jnp.issubdtype(wanted, jnp.floating):
-        raise TypeError(f"`dtype` must be a floating-point type, but got {wanted}.")
-    if jax.dtypes.canonicalize_dtype(wanted) != wanted:
-        raise ValueError(
-            f"{wanted} needs JAX's 64-bit mode. Start the program with "
-            '`jax.config.update("jax_enable_x64", True)`.'
-        )
-    return wanted
-
-
-def is_traced(*arrays: object) -> bool:
-    return any(isinstance(array, Tracer) for array in arrays)
+from ..intake import as_floats, is_traced
 
 
 def host(array: Any) -> Any:
@@ -81,8 +64,3 @@ def segment_sums(values: Any, lengths: Indices) -> Any:
 
 def on_device(array: Any) -> jax.Array:
     return array if is_traced(array) else jax.device_put(array)
-
-
-def at_least_float32(dtype: DTypeLike) -> np.dtype:
-    """Unlike `jnp.promote_types`, this works under strict promotion too."""
-    return np.dtype(dtype if np.dtype(dtype).itemsize >= 4 else np.float32)

@@ -1,28 +1,25 @@
-"""Changes to which parameters are tied, frozen or kept apart, and to dropout."""
+"""Changes to which parameters are tied, frozen or kept apart."""
 
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
 from ..compiler import Blueprint, Kind
 from ..graph import Indices, Name, Ragged, check_ordered, components
 from ._arrays import join, take
-from ._numbers import as_floats
-from ._parameters import Layout, family_of, named_edges, node_entries, node_vertices
+from ._entries import Layout, family_of, named_edges, node_entries, node_vertices
 from ._structure import FROZEN, Expanded, Structure
-from ._tables import as_dict
 
 
-def reshelve(net: Expanded, chosen: np.ndarray, shelf: int) -> Expanded:
-    """Moves the chosen parameters, and all that are tied to them, to a shelf."""
+def regroup(net: Expanded, chosen: np.ndarray, leaf_group: int) -> Expanded:
+    """Moves the chosen parameters, and all that are tied to them, to a leaf group."""
     old = net.structure
-    owners, shelves = old.owners(), old.shelves()
+    owners, leaf_groups = old.owners(), old.leaf_groups()
     chosen = np.isin(owners, owners[chosen]) if old.owner is not None else chosen
-    if shelf != FROZEN:  # only unfreezing thaws, and it moves nothing else
-        chosen = chosen & ((shelves == FROZEN) == (shelf == 0))
-    shelves = np.where(chosen, shelf, shelves)
-    return net._replace(structure=Structure.of(old.blueprint, owners, shelves))
+    if leaf_group != FROZEN:  # only unfreezing thaws, and it moves nothing else
+        chosen = chosen & ((leaf_groups == FROZEN) == (leaf_group == 0))
+    leaf_groups = np.where(chosen, leaf_group, leaf_groups)
+    return net._replace(structure=Structure.of(old.blueprint, owners, leaf_groups))
 
 
 def leaf_mask(
@@ -33,7 +30,7 @@ def leaf_mask(
     owned[structure.owners()[chosen]] = True
     params, frozen = {}, {}
     for leaf in structure.leaves:
-        is_frozen = leaf.shelf == FROZEN
+        is_frozen = leaf.leaf_group == FROZEN
         own = owned[structure.positions_of(leaf)] & (trainable != is_frozen)
         if own.any() and not own.all():
             advice = (
@@ -58,7 +55,7 @@ def _tie(net: Expanded, leaders: Indices, followers: Indices) -> Expanded:
         np.unique(label[leaders], return_index=True),
     )
     source[joined] = leaders[first]
-    structure = Structure.of(old.blueprint, label, old.shelves())
+    structure = Structure.of(old.blueprint, label, old.leaf_groups())
     return Expanded(structure, take(net.values, source[label]))
 
 
@@ -119,25 +116,3 @@ def tie_edges(net: Expanded, groups: Sequence[object]) -> Expanded:
             "between nodes of the same sizes."
         )
     return _tie(net, layout.of_all_fields(leader), followers)
-
-
-def with_dropout(
-    structure: Structure, rates: float | Mapping[Name, float]
-) -> Structure:
-    graph, dropout = structure.blueprint.graph, structure.blueprint.dropout.copy()
-    rates = as_dict(rates, "`rates`")
-    if isinstance(rates, Mapping):
-        given = as_floats([*rates.values()], "`rates`")
-        dropout[graph.indices([*rates])] = given
-    else:
-        hidden = np.setdiff1d(
-            np.arange(graph.n_inputs, len(dropout)), graph.output_indices
-        )
-        if (given := as_floats(rates, "`rates`")).ndim:
-            raise ValueError("`rates` must be one rate, or a dict of rates by name.")
-        dropout[hidden] = given
-    if len(wrong := given[~((given >= 0) & (given < 1))]):
-        raise ValueError(
-            f"A dropout rate must be at least 0 and below 1, but got {wrong[0]}."
-        )
-    return replace(structure, blueprint=replace(structure.blueprint, dropout=dropout))

@@ -13,13 +13,11 @@ import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 from jaxtyping import Array, PRNGKeyArray
 
+from ..drafts import RUN_ONCE
 from ..graph import Name, offsets
+from ..intake import as_dtype, as_floats, at_least_float32
+from ..network import Network, as_inputs
 from ..neurons import AbstractNeuron, Comparison, Noise, Shape, rule_comparisons
-from ._arrays import as_dtype, at_least_float32
-from ._data import as_inputs
-from ._network import Network
-from ._numbers import as_floats
-from ._probes import RUN_ONCE
 
 _EXAMPLES = 13
 Visitor = Callable[[Name, AbstractNeuron, Array, list[Shape]], None]

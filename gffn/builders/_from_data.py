@@ -12,13 +12,9 @@ from jaxtyping import PRNGKeyArray
 
 from ..compiler import Circuit, Kind
 from ..graph import Indices, Ragged, offsets, ranges
-from ._arrays import at_least_float32, is_traced
-from ._data import as_inputs
-from ._evaluate import values_at
-from ._network import Network
-from ._numbers import as_floats
-from ._parameters import family_of
-from ._structure import FROZEN, Expanded
+from ..intake import as_floats, at_least_float32, is_traced
+from ..network import Network, as_inputs, values_at
+from ..parameters import FROZEN, Expanded, family_of
 
 _MOST_EXAMPLES = 2048
 
@@ -47,7 +43,7 @@ def init_from_data(net: Network, xs: Any, *, key: PRNGKeyArray) -> Network:
     xs = xs[rng.permutation(len(xs))[:_MOST_EXAMPLES]]
 
     values, owners = net.expanded().values.copy(), structure.owners()
-    is_open, starts = structure.shelves() != FROZEN, offsets(circuit.n_params)
+    is_open, starts = structure.leaf_groups() != FROZEN, offsets(circuit.n_params)
     atoms = np.flatnonzero((circuit.n_params > 0) & (circuit.fan_in > 0))
     by_level = Ragged.grouped(circuit.level[atoms], atoms, 0)
     for level in np.flatnonzero(by_level.lengths):

@@ -4,13 +4,11 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from ..drafts import Neuron, blaming, classified, rewire
 from ..graph import Graph, Name, Ragged, as_name, offsets
+from ..network import Network, as_shape
 from ..neurons import AutodiffNeuron, Select
-from ._declare import Neuron, blaming, classified
-from ._network import Network
-from ._parameters import node_vertex
-from ._parse import as_shape
-from ._rewire import rewire
+from ..parameters import node_vertex
 
 
 def _unused(name: str, graph: Graph) -> str:

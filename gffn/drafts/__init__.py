@@ -1,0 +1,18 @@
+"""From a declaration or an edit to a structure and its first values."""
+
+from ._correspondence import correspondence as correspondence
+from ._declare import Declaration as Declaration
+from ._declare import Draft as Draft
+from ._declare import Neuron as Neuron
+from ._declare import blaming as blaming
+from ._declare import classified as classified
+from ._declare import declare as declare
+from ._declare import refill as refill
+from ._dropout import with_dropout as with_dropout
+from ._edits import add as add
+from ._edits import give_weights as give_weights
+from ._edits import prune as prune
+from ._edits import remove as remove
+from ._edits import with_outputs as with_outputs
+from ._probes import RUN_ONCE as RUN_ONCE
+from ._rewire import rewire as rewire

@@ -1,0 +1,29 @@
+"""What users hand over: numbers, tables and edge lists."""
+
+from ._cleaning import Removed as Removed
+from ._cleaning import as_names as as_names
+from ._cleaning import between as between
+from ._cleaning import marked_names as marked_names
+from ._cleaning import merge_repeated as merge_repeated
+from ._cleaning import removal as removal
+from ._dtypes import as_dtype as as_dtype
+from ._dtypes import at_least_float32 as at_least_float32
+from ._edge_lists import EdgeList as EdgeList
+from ._edge_lists import as_edge_list as as_edge_list
+from ._numbers import as_floats as as_floats
+from ._numbers import as_numbers as as_numbers
+from ._numbers import is_traced as is_traced
+from ._tables import Labelled as Labelled
+from ._tables import RowLabels as RowLabels
+from ._tables import as_dict as as_dict
+from ._tables import as_pandas as as_pandas
+from ._tables import has_labels as has_labels
+from ._tables import is_pandas as is_pandas
+from ._tables import is_series as is_series
+from ._tables import is_table as is_table
+from ._tables import paired as paired
+from ._tables import rows_of as rows_of
+from ._tables import shared_rows as shared_rows
+from ._titles import ENDS as ENDS
+from ._titles import ONTOLOGY as ONTOLOGY
+from ._titles import as_title as as_title

@@ -1,0 +1,29 @@
+"""Where each number lives: the flat vector, leaves, ties and frozen values."""
+
+from ._arrays import host as host
+from ._arrays import join as join
+from ._arrays import on_device as on_device
+from ._arrays import put as put
+from ._arrays import repeat as repeat
+from ._arrays import segment_sums as segment_sums
+from ._arrays import take as take
+from ._entries import Layout as Layout
+from ._entries import family_of as family_of
+from ._entries import named_edges as named_edges
+from ._entries import node_entries as node_entries
+from ._entries import node_vertex as node_vertex
+from ._entries import node_vertices as node_vertices
+from ._entries import select as select
+from ._entries import summed_weights as summed_weights
+from ._entries import weight_entries as weight_entries
+from ._entries import weight_field as weight_field
+from ._programs import jit_latest as jit_latest
+from ._programs import jit_per_structure as jit_per_structure
+from ._structure import FROZEN as FROZEN
+from ._structure import Expanded as Expanded
+from ._structure import Leaf as Leaf
+from ._structure import Structure as Structure
+from ._ties import leaf_mask as leaf_mask
+from ._ties import regroup as regroup
+from ._ties import tie_edges as tie_edges
+from ._ties import tie_nodes as tie_nodes
