@@ -13,7 +13,7 @@ import numpy as np
 import gffn
 
 from . import calls
-from .gradient import build, check
+from .ours import build, check
 from .reference import assert_close
 from .timing import steady, waiting
 from .workloads import Workload

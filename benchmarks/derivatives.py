@@ -16,7 +16,7 @@ import numpy as np
 import gffn
 
 from . import peers, reference, workloads
-from .gradient import build
+from .ours import build
 from .timing import side_by_side, table, waiting
 
 KEY = jax.random.key(0)

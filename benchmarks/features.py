@@ -22,7 +22,7 @@ import numpy as np
 
 from . import cases, peers
 from .cases import Case
-from .gradient import build
+from .ours import build
 from .processes import Process, Ready
 from .timing import burst, figure, in_turns, seconds, side_by_side, table, waiting
 from .workloads import WORKLOADS, Workload
@@ -60,7 +60,7 @@ class Rivals:
         self.processes, self.makers, self.ready = processes, {}, {}
         for library, process in processes.items():
             process.forget()
-            makers = [partial(v, workload, x) for v in peers.VARIANTS[library]]
+            makers = [partial(v, workload, x) for v in peers.VARIANTS[library].values()]
             if len(workload.edges) * len(x) > MOST_PEER_ENTRIES:
                 makers = makers[-1:]  # dense products
             cell = "gradient", "jax.jit"

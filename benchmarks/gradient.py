@@ -14,7 +14,7 @@ from functools import partial
 
 import numpy as np
 
-from . import peers, reference
+from . import ours, peers
 from .processes import Process, Ready
 from .timing import in_turns, table
 from .workloads import WORKLOADS, Workload
@@ -22,47 +22,15 @@ from .workloads import WORKLOADS, Workload
 LIBRARIES = "gffn", "connex", "kpnn2", "torch", "equinox"
 
 
-def build(workload: Workload):
-    import jax
-
-    import gffn
-
-    key = jax.random.key(0)
-    return gffn.from_edges(workload.edges, workload.inputs, workload.outputs, key=key)
-
-
-def check(workload: Workload, net, x: np.ndarray, gradient) -> None:
-    """Compares with NumPy on the flat vector: each node's weights, then its bias."""
-    fan_in = np.bincount(workload.edges[:, 1])
-    ends = np.cumsum(fan_in[[*net.nodes]] + 1)
-    start = np.zeros_like(fan_in)
-    start[[*net.nodes]] = ends - fan_in[[*net.nodes]] - 1
-    target = workload.edges[:, 1]
-    weights = start[target] + np.arange(len(target)) - np.searchsorted(target, target)
-    w = np.asarray(net.flat_params(), float)
-    y, expected = reference.gradient(
-        workload, w[weights], w[(start + fan_in)[workload.n_inputs :]], x
-    )
-    reference.assert_close(net(x), y)
-    reference.assert_close(np.asarray(gradient.flat_params())[weights], expected)
-
-
-def gffn_step(workload: Workload, x: np.ndarray) -> peers.Step:
-    import jax
-
-    return peers.jax_step(build(workload), x, lambda net, x: jax.vmap(net)(x))
-
-
-def verify(workload: Workload, x: np.ndarray, gradient) -> None:
-    check(workload, build(workload), x, gradient)
-
-
 def prepare(process: Process, library: str, workload: Workload, x: np.ndarray) -> Ready:
     """A peer gets the best step of its variants, and the quickest start of any."""
     if library == "gffn":
-        own = (partial(f, workload, x) for f in (gffn_step, verify))
+        own = (partial(f, workload, x) for f in (ours.step, ours.verify))
         return process.prepare(*own)
-    found = [process.prepare(partial(v, workload, x)) for v in peers.VARIANTS[library]]
+    found = [
+        process.prepare(partial(v, workload, x))
+        for v in peers.VARIANTS[library].values()
+    ]
     times = in_turns(*(ready.burst for ready in found), budget=0.5)
     return min(found, key=lambda r: r.start)._replace(
         burst=found[np.argmin(times)].burst
@@ -94,15 +62,15 @@ def main(options: argparse.Namespace) -> None:
     rows, notes = [], []
     for name in options.workloads or WORKLOADS:
         steps, starts = measure(name, options)
-        ours, connex, kpnn2, sparse, equinox = map(steps.get, LIBRARIES)
+        own, connex, kpnn2, sparse, equinox = map(steps.get, LIBRARIES)
         best = min(filter(None, [connex, kpnn2]), default=None)
-        versus = ratio(best, ours), sparse, ratio(sparse, ours)
+        versus = ratio(best, own), sparse, ratio(sparse, own)
         rows.append(
-            [name, ours, connex, kpnn2, *versus, *map(starts.get, LIBRARIES[:2])]
+            [name, own, connex, kpnn2, *versus, *map(starts.get, LIBRARIES[:2])]
         )
         if equinox:
             notes.append(
-                f"`mlp` takes {ours / equinox:.2f} of `eqx.nn.MLP`'s {equinox:.3g} ms."
+                f"`mlp` takes {own / equinox:.2f} of `eqx.nn.MLP`'s {equinox:.3g} ms."
             )
         print(f"{name} done", file=sys.stderr)
 

@@ -1,7 +1,7 @@
 """The peers, each written as its own users would write it.
 
-A step is a call that does the work once and waits for it. By default the work is the
-gradient of mean(y^2). Imports are local, so that a process holds one library only.
+By default a step is the gradient of mean(y^2). Imports are local, so that a process holds
+one library only.
 """
 
 from collections.abc import Callable
@@ -12,10 +12,8 @@ from itertools import pairwise
 import numpy as np
 
 from . import reference
-from .timing import waiting
+from .timing import Step, waiting
 from .workloads import Workload, depths
-
-Step = Callable[[], object]
 
 
 def jax_step(model: object, x: np.ndarray, apply: Callable) -> Step:
@@ -80,6 +78,56 @@ def equinox(workload: Workload, x: np.ndarray, cell=None) -> Step:
     return _jax_peer(model, lambda m, x: jax.vmap(m)(x), x, cell)
 
 
+def _by_level(workload: Workload) -> tuple:
+    """Edges between nodes numbered level by level, weights, and each level's bounds."""
+    depth = depths(workload.edges, workload.n_nodes)
+    source, target = np.argsort(np.argsort(depth, kind="stable"))[workload.edges].T
+    fan_in = np.bincount(target)[target]
+    weight = np.random.default_rng(0).normal(size=len(source)) / np.sqrt(fan_in)
+    return source, target, weight, [*pairwise(np.cumsum(np.bincount(depth)).tolist())]
+
+
+def masked_dense(workload: Workload, x: np.ndarray) -> Step:
+    """In plain JAX, a masked matrix for each level over the span of nodes that it reads."""
+    import jax.numpy as jnp
+
+    source, target, weight, levels = _by_level(workload)
+    layers, spans, masks = [], [], []
+    for start, stop in levels:
+        own = (start <= target) & (target < stop)
+        low, high = source[own].min(), source[own].max() + 1
+        matrix = np.zeros((high - low, stop - start), np.float32)
+        matrix[source[own] - low, target[own] - start] = weight[own]
+        layers.append((jnp.asarray(matrix), jnp.zeros(stop - start)))
+        masks.append(None if matrix.all() else jnp.asarray(matrix != 0))
+        spans.append((low, high, source[target >= start].min()))
+
+    def apply(model, values):
+        first = 0  # `values` starts at the first node that is still to be read
+        for (matrix, bias), mask, (low, high, live) in zip(*model, spans, strict=True):
+            values, first = values[:, live - first :], live
+            matrix = matrix if mask is None else matrix * mask
+            z = values[:, low - first : high - first] @ matrix + bias
+            values = jnp.concatenate([values, jnp.tanh(z)], 1)
+        return z
+
+    step = jax_step((layers, masks), x, apply)
+    biases = np.zeros(workload.n_nodes)
+    expected = reference.gradient(workload, weight, biases, x)[0]
+    own = target < levels[0][1]
+    actual = np.asarray(step()[0][0][0])
+    actual = actual[source[own] - spans[0][0], target[own] - levels[0][0]]
+    reference.assert_close(actual, expected[own])
+    return step
+
+
+def torch_platform() -> str:
+    """Where PyTorch's steps run, in JAX's words."""
+    import torch
+
+    return "gpu" if torch.cuda.is_available() else "cpu"
+
+
 def _torch():
     import torch
 
@@ -140,11 +188,7 @@ def torch_sparse(workload: Workload, x: np.ndarray) -> Step:
     """Per level one CSR product each way, and one `sampled_addmm` for all weights."""
     torch, wait = _torch()
     n = workload.n_nodes
-    depth = depths(workload.edges, n)
-    row = np.argsort(np.argsort(depth, kind="stable"))
-    source, target = row[workload.edges].T
-    fan_in = np.bincount(target)[target]
-    weight = np.random.default_rng(0).normal(size=len(source)) / np.sqrt(fan_in)
+    source, target, weight, levels = _by_level(workload)
 
     def csr(rows, columns, start, stop):
         own = (start <= rows) & (rows < stop)
@@ -153,8 +197,6 @@ def torch_sparse(workload: Workload, x: np.ndarray) -> Step:
         matrix = torch.sparse_coo_tensor(index, values, (stop - start, n))
         return matrix.coalesce().to_sparse_csr()
 
-    bounds = np.cumsum(np.bincount(depth)).tolist()
-    levels = [*pairwise(bounds)]
     forward = [csr(target, source, *level) for level in levels]
     backward = [csr(source, target, *level) for level in levels[:-1]]
     pattern = csr(target, source, 0, n)
@@ -177,18 +219,25 @@ def torch_sparse(workload: Workload, x: np.ndarray) -> Step:
         wait()
         return bars
 
-    _, expected = reference.gradient(workload, weight, np.zeros(n), x)
+    expected = reference.gradient(workload, weight, np.zeros(n), x)[0]
     actual = step()[0].values().cpu()
     reference.assert_close(actual, expected[np.lexsort((source, target))])
     return step
 
 
 VARIANTS = {
-    "connex": [partial(connex, affine=a) for a in ("hybrid", "sparse", "matmul")],
-    "kpnn2": [partial(kpnn2, layer=layer) for layer in ("packed", "masked")],
-    "torch": [torch_sparse],
-    "equinox": [equinox],
+    "connex": {a: partial(connex, affine=a) for a in ("hybrid", "sparse", "matmul")},
+    "kpnn2": {layer: partial(kpnn2, layer=layer) for layer in ("packed", "masked")},
+    "torch": {"CSR": torch_sparse},
+    "equinox": {"MLP": equinox},
+    "jax": {"masked dense": masked_dense},
 }
+
+
+def is_too_large(variant: str, workload: Workload, batch: int) -> bool:
+    """For a host's memory: these hold several numbers for each edge and example."""
+    gathers = variant in ("hybrid", "sparse", "packed")
+    return gathers and len(workload.edges) * batch > 2**28
 
 
 def installed(*libraries: str) -> list[str]:

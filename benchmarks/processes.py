@@ -1,21 +1,38 @@
-"""Libraries in processes of their own, which take turns at being timed."""
+"""Libraries in processes of their own, which take turns at being timed.
+
+A library that this interpreter lacks runs from the one that `GFFN_PEERS_PYTHON` names.
+"""
 
 import os
+import pickle
+import subprocess
 import sys
+import traceback
 import warnings
 from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
+from contextlib import suppress
 from functools import partial
 from importlib import import_module
-from multiprocessing import get_context
-from typing import NamedTuple
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any, NamedTuple
 
-from .timing import Burst, burst, seconds
+from .timing import Burst, Step, burst, seconds
 
-# Otherwise the first JAX process takes most of a GPU's memory.
-os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+ENVIRONMENT = {
+    # Otherwise the first JAX process takes most of a GPU's memory.
+    "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
+    # Float32 on all sides, and no program kept from an earlier run.
+    "JAX_DEFAULT_MATMUL_PRECISION": "highest",
+    "NVIDIA_TF32_OVERRIDE": "0",
+    "JAX_ENABLE_COMPILATION_CACHE": "false",
+}
 
-_steps: list[Callable[[], object]] = []
+_steps: list[Step] = []
+
+
+class Missing(Exception):
+    """A contender cannot run on this machine."""
 
 
 class Ready(NamedTuple):
@@ -23,6 +40,8 @@ class Ready(NamedTuple):
     """Seconds to make the step, with its model."""
     first: float
     """Seconds to run it for the first time."""
+    checked: Any
+    """What `verify` returned."""
     burst: Burst
 
     @property
@@ -30,20 +49,41 @@ class Ready(NamedTuple):
         return self.making + self.first
 
 
-def _load(library: str) -> None:
+def serve() -> None:
+    """Answers pickled calls until the standard input closes."""
+    answers = os.fdopen(os.dup(1), "wb")
+    os.dup2(2, 1)  # what a library prints must not pass for an answer
     warnings.simplefilter("ignore")
+    while sys.stdin.buffer.peek(1):
+        request = pickle.load(sys.stdin.buffer)
+        try:
+            answer = pickle.loads(request)(), None
+        except Missing as error:
+            answer = None, error
+        except Exception as error:
+            # The other interpreter may not know the exception's class.
+            failure = RuntimeError(f"{type(error).__name__}: {error}")
+            failure.add_note(traceback.format_exc())
+            answer = None, failure
+        pickle.dump(answer, answers)
+        answers.flush()
+
+
+def _load(library: str, checkout: str | None) -> None:
+    if checkout:
+        sys.path.insert(0, checkout)
+    if not find_spec(library):
+        raise Missing(f"{library} is not installed")
     import_module(library)
-    if library not in ("torch", "kpnn2"):
-        import_module("jax").random.key(0)  # starts the back end
+    if jax := sys.modules.get("jax"):
+        jax.random.key(0)  # starts the back end
 
 
-def _prepare(make: Callable, verify: Callable | None) -> tuple[int, float, float]:
+def _prepare(make: Callable, verify: Callable | None) -> tuple:
     results = []
     making = seconds(lambda: _steps.append(make()))
     first = seconds(lambda: results.append(_steps[-1]()))
-    if verify:
-        verify(*results)
-    return len(_steps) - 1, making, first
+    return len(_steps) - 1, making, first, verify and verify(*results)
 
 
 def _burst(number: int, duration: float) -> list[float]:
@@ -56,19 +96,61 @@ def _forget() -> None:
         jax.clear_caches()
 
 
-class Process(ProcessPoolExecutor):
-    """It has imported `library` before any clock starts."""
+class Process:
+    """Runs functions of importable modules, so none that `__main__` defines.
 
-    def __init__(self, library: str):
-        super().__init__(1, get_context("spawn"), _load, (library,))
+    `library` is imported before any clock starts, from `checkout` if that is given.
+    """
 
-    def _run(self, function: Callable, *arguments: object):
-        return self.submit(function, *arguments).result()
+    def __init__(self, library: str, checkout: str | None = None):
+        python = find_spec(library) and sys.executable
+        python = python or os.environ.get("GFFN_PEERS_PYTHON")
+        if not python:
+            raise Missing(f"{library} is not installed")
+        self.library = library
+        self.loading = partial(_load, library, checkout and os.path.abspath(checkout))
+        self.child = subprocess.Popen(
+            [python, "-c", f"from {__name__} import serve; serve()"],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            cwd=Path(__file__).parents[1],
+            env=os.environ | ENVIRONMENT,
+            process_group=0,  # so that a signal reaches the compilers that it starts
+        )
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self.child.kill()
+        with suppress(BrokenPipeError):
+            self.child.__exit__(None, None, None)
+
+    def _ask(self, call: Callable) -> Any:
+        try:
+            pickle.dump(pickle.dumps(call), self.child.stdin)
+            self.child.stdin.flush()
+            result, error = pickle.load(self.child.stdout)
+        except (EOFError, BrokenPipeError, pickle.UnpicklingError) as cause:
+            status = self.child.wait()
+            raise RuntimeError(f"The process ended with status {status}.") from cause
+        if error:
+            raise error
+        return result
+
+    def run(self, function: Callable, *arguments: object) -> Any:
+        if self.loading:
+            self._ask(self.loading)
+            self.loading = None
+        return self._ask(partial(function, *arguments))
 
     def prepare(self, make: Callable, verify: Callable | None = None) -> Ready:
         """`make()` gives a step, whose first result goes to `verify`."""
-        number, making, first = self._run(_prepare, make, verify)
-        return Ready(making, first, partial(self._run, _burst, number))
+        number, *found = self.run(_prepare, make, verify)
+        return Ready(*found, partial(self.run, _burst, number))
 
     def forget(self) -> None:
-        self._run(_forget)
+        self.run(_forget)

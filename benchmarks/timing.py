@@ -5,24 +5,26 @@ import time
 from collections.abc import Callable, Sequence
 from functools import partial
 
+Step = Callable[[], object]
+"""A call that does the work once and waits for it."""
 Burst = Callable[[float], list[float]]
 
 
-def waiting(function: Callable, *arguments: object) -> Callable[[], object]:
+def waiting(function: Callable, *arguments: object) -> Step:
     """A call of a JAX function that waits for its result."""
     import jax
 
     return lambda: jax.block_until_ready(function(*arguments))
 
 
-def seconds(call: Callable[[], object]) -> float:
+def seconds(call: Step) -> float:
     """The wall time of one call, which must wait for its own result."""
     start = time.perf_counter()
     call()
     return time.perf_counter() - start
 
 
-def burst(call: Callable[[], object], duration: float) -> list[float]:
+def burst(call: Step, duration: float) -> list[float]:
     """The seconds of each call, repeated for about `duration`."""
     stop, times = time.perf_counter() + duration, [seconds(call)]
     while time.perf_counter() < stop:
@@ -42,16 +44,34 @@ def in_turns(*bursts: Burst, budget: float = 0.6, turns: int = 5) -> list[float]
     return [statistics.median(own) for own in times]
 
 
-def side_by_side(*calls: Callable[[], object], budget: float = 0.6) -> list[float]:
+def side_by_side(*calls: Step, budget: float = 0.6) -> list[float]:
     """Median seconds of each warm call."""
     for call in calls:
         call()
     return in_turns(*(partial(burst, call) for call in calls), budget=budget)
 
 
-def steady(call: Callable[[], object], budget: float = 0.6) -> float:
+def steady(call: Step, budget: float = 0.6) -> float:
     """Median seconds of a warm call."""
     return side_by_side(call, budget=budget)[0]
+
+
+def ratio(numerator: object, denominator: object) -> float | str:
+    """Empty unless both are times."""
+    both = isinstance(numerator, float) and isinstance(denominator, float)
+    return numerator / denominator if both else ""
+
+
+def summary(ratios: dict[str, float | str]) -> str:
+    """The geometric mean and the least of those that were measured."""
+    found = {name: value for name, value in ratios.items() if value}
+    if not found:
+        return ""
+    mean, least = statistics.geometric_mean(found.values()), min(found, key=found.get)
+    return (
+        f"{figure(mean)}x in the geometric mean of {len(found)} out of {len(ratios)}, "
+        f"and least on `{least}`, {figure(found[least])}x"
+    )
 
 
 def figure(value: object) -> str:

@@ -1,6 +1,8 @@
 """The graphs that are timed, drawn from a seed. NumPy only, so every peer can load them."""
 
+import gzip
 import os
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -73,12 +75,24 @@ def cascade(n_inputs, n_neurons, *, seed=0) -> Workload:
     return _assemble(n_inputs, [np.arange(node) for node in nodes], 1)
 
 
-def drugcell(*, seed=0) -> Workload:
-    """The DrugCell ontology, from `drugcell/drugcell_ont.txt` under `GFFN_DATA`."""
+def _data(name: str) -> Path:
     if "GFFN_DATA" not in os.environ:
         raise FileNotFoundError("GFFN_DATA is not set")
-    path = Path(os.environ["GFFN_DATA"], "drugcell", "drugcell_ont.txt")
-    pairs = np.loadtxt(path, dtype=str, usecols=(1, 0))
+    return Path(os.environ["GFFN_DATA"], name)
+
+
+def reactome(*, seed=0) -> Workload:
+    """A neuron for each of Reactome's gene sets, and one output that reads them all."""
+    with gzip.open(_data("reactome/ReactomePathways.gmt.gz"), "rt") as lines:
+        sets = [line.strip().split("\t")[2:] for line in lines]
+    genes = np.unique(np.concatenate(sets))
+    sources = [np.unique(np.searchsorted(genes, members)) for members in sets]
+    return _assemble(len(genes), [*sources, len(genes) + np.arange(len(sets))], 1)
+
+
+def drugcell(*, seed=0) -> Workload:
+    """The DrugCell ontology, from `drugcell/drugcell_ont.txt` under `GFFN_DATA`."""
+    pairs = np.loadtxt(_data("drugcell/drugcell_ont.txt"), dtype=str, usecols=(1, 0))
     names, edges = np.unique(pairs, return_inverse=True)
     edges = edges.reshape(-1, 2)
     depth = depths(edges, len(names))
@@ -108,12 +122,26 @@ def fresh(family: str, *, seed=0) -> Workload:
 
 WORKLOADS: dict[str, Callable[..., Workload]] = {
     "small": partial(window, 12, 60, 4, None, 2),
-    "mlp": partial(layered, [64, 256, 256, 10]),
     "sparse": partial(layered, [2048] * 7 + [10], 16),
     "random": partial(window, 64, 4000, 8, None, 4),
     "deep": partial(window, 32, 1000, 6, 48, 4),
     "cascade": partial(cascade, 16, 128),
     "drugcell": drugcell,
+    "shallow": partial(layered, [5000, 60, 1], 150),
+    "reactome": reactome,
+    "mlp": partial(layered, [64, 256, 256, 10]),
     "fresh-window": partial(fresh, "window"),
     "fresh-layered": partial(fresh, "layered"),
 }
+NAMED = [name for name in WORKLOADS if not name.startswith("fresh")]
+
+
+def load(names: list[str], seed: int = 0) -> dict[str, Workload]:
+    """Leaves out, and says so, those whose data is not at hand."""
+    found = {}
+    for name in names:
+        try:
+            found[name] = WORKLOADS[name](seed=seed)
+        except FileNotFoundError as error:
+            print(f"`{name}` is left out: {error}", file=sys.stderr)
+    return found

@@ -1,6 +1,6 @@
 """One gradient with its batch on one device, and shared among all that JAX has.
 
-JAX_NUM_CPU_DEVICES=2 python -m benchmarks.devices [WORKLOAD ...] [--batches N ...]
+JAX_NUM_CPU_DEVICES=2 python -m benchmarks.sharding [WORKLOAD ...] [--batches N ...]
 """
 
 import argparse
@@ -8,7 +8,7 @@ import argparse
 import jax
 
 from . import calls, cases
-from .gradient import build, check
+from .ours import build, check
 from .timing import figure, side_by_side, table, waiting
 from .workloads import WORKLOADS, Workload
 
