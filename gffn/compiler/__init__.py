@@ -14,6 +14,9 @@ from ._kinds import Kind as Kind
 from ._kinds import Routing as Routing
 from ._kinds import check_shape as check_shape
 from ._kinds import classify as classify
+from ._layout import Field as Field
+from ._layout import Layout as Layout
+from ._layout import in_each_row as in_each_row
 from ._passes import circuit_of as circuit_of
 from ._passes import plan_of as plan_of
 from ._schedule import Plan as Plan

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from jaxtyping import Float
 
-from ..graph import Graph, Indices, Ragged, check_limit, digest, offsets
+from ..graph import Graph, Indices, Ragged, check_limit, digest, distinct, offsets
 from ..neurons import Shape
 from ._kinds import Kind
 
@@ -124,13 +124,11 @@ class Blueprint:
         return np.concatenate(found)
 
     def without_dropout(self) -> "Blueprint":
-        kinds = [kind.without_dropout() for kind in self.kinds]
-        numbers = {kind: number for number, kind in enumerate(dict.fromkeys(kinds))}
-        kind_of = np.array([numbers[kind] for kind in kinds])[self.kind_of]
+        kinds, place = distinct(kind.without_dropout() for kind in self.kinds)
         return replace(
             self,
-            kinds=(*numbers,),
-            kind_of=kind_of,
+            kinds=(*kinds,),
+            kind_of=place[self.kind_of],
             dropout=np.zeros_like(self.dropout),
         )
 

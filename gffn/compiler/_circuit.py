@@ -1,28 +1,33 @@
 """Where every unit and parameter lives. This depends on the graph, never the device."""
 
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Literal, NamedTuple, TypeVar
+from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Bool
 
-from ..graph import Indices, Ragged, depths, offsets, ranges, reachable
-from ..neurons import Transfer
+from ..graph import Indices, Ragged, depths, distinct, offsets, ranges, reachable
+from ..neurons import Shape, Transfer
 from ._inline import Atoms
 from ._kinds import Body, Family
+from ._layout import Layout, Scope, fields_of
 from ._skeleton import Skeleton
-
-Item = TypeVar("Item")
 
 
 class Column(NamedTuple):
-    """One field of many like atoms, packed in one array, atom after atom."""
+    """One field of many like atoms, packed in one flat array, atom after atom.
+
+    If an edge or unit has k numbers, its number j is the entry `place * k + j`.
+    """
 
     name: str
     field: str
-    scope: Literal["edge", "unit", "body", "transfer"]
+    scope: Scope
+    shape: Shape
+    """That of the numbers which one edge, unit, body or transfer function has."""
     atoms: Indices
     lengths: Indices
 
@@ -43,15 +48,9 @@ class Units(NamedTuple):
     atom: Indices
     row: Indices
     edge_start: Indices
-    """Where the unit's edges start in its family's edge columns."""
+    """The place of the unit's first edge among its family's edges."""
     place: Indices
-    """Its place in its family's unit columns."""
-
-
-def _distinct(items: list[Item]) -> tuple[list[Item], Indices]:
-    numbers: dict[Item, int] = {}
-    places = [numbers.setdefault(item, len(numbers)) for item in items]
-    return [*numbers], np.array(places, np.int64)
+    """Its place among its family's units."""
 
 
 def _running(groups: Ragged, lengths: Indices) -> Indices:
@@ -80,13 +79,13 @@ class Circuit:
         self.size = np.array([kind.size for kind in kinds], np.int64)[atoms.kind_of]
         self.fan_in = atoms.sources.lengths
 
-        bodies, body_of = _distinct([kind.body for kind in kinds])
+        bodies, body_of = distinct([kind.body for kind in kinds])
         groups = [
             TransferGroup(k.transfer, 1 if is_uniform(k.transfer) else k.size)
             for k in kinds
         ]
         self.bodies: list[Body] = bodies
-        self.transfers, transfer_of = _distinct(groups)
+        self.transfers, transfer_of = distinct(groups)
         self.body_of = body_of[atoms.kind_of]
         self.transfer_of = transfer_of[atoms.kind_of]
 
@@ -108,42 +107,35 @@ class Circuit:
         self.transfer_rank = _running(self.by_transfer, ones)
         self._lay_out_columns()
 
-    def _lay_out_columns(self) -> None:
-        self.columns: list[Column] = []
-        seen: Counter[str] = Counter()
-
-        def add(owner: object, atoms: Indices, fields: list[tuple]) -> dict[str, int]:
-            title = type(owner).__name__
-            seen[title] += bool(fields)
-            title += f"#{seen[title]}" if seen[title] > 1 else ""
-            numbers = {}
-            for field, scope, lengths in fields:
-                numbers[field] = len(self.columns)
-                lengths = np.broadcast_to(lengths, atoms.shape)
-                self.columns.append(
-                    Column(f"{title}.{field}", field, scope, atoms, lengths)
-                )
-            return numbers
-
-        self.body_columns: list[dict[str, int]] = []
-        for number, body in enumerate(self.bodies):
-            atoms = self.by_body[number]
-            fields: list[tuple] = [
-                (s.name, "body", s.size) for s in body.skeleton.slots
-            ]
-            if isinstance(body, Family):
-                size, fan_in = self.size[atoms], self.fan_in[atoms]
-                fields += [(name, "edge", size * fan_in) for name in body.edge_fields]
-                fields += [(name, "unit", size) for name in body.unit_fields]
-            self.body_columns.append(add(body.skeleton.build(), atoms, fields))
-        self.transfer_columns = [
-            add(
-                skeleton.build(),
-                self.by_transfer[number],
-                [(slot.name, "transfer", slot.size) for slot in skeleton.slots],
-            )
+    def _parts(self) -> Iterator[tuple[Skeleton, Indices, Layout]]:
+        """Each body and then each transfer function, with the atoms that have it."""
+        parts = [
+            (body.skeleton, body.fields, self.by_body[number])
+            for number, body in enumerate(self.bodies)
+        ] + [
+            (skeleton, fields_of(skeleton, "transfer"), self.by_transfer[number])
             for number, (skeleton, _) in enumerate(self.transfers)
         ]
+        for skeleton, fields, atoms in parts:
+            yield skeleton, atoms, Layout(fields, self.size[atoms], self.fan_in[atoms])
+
+    def _lay_out_columns(self) -> None:
+        self.columns: list[Column] = []
+        numbers: list[dict[str, int]] = []
+        seen: Counter[str] = Counter()
+        for skeleton, atoms, layout in self._parts():
+            title = type(skeleton.build()).__name__
+            seen[title] += bool(layout.fields)
+            title += f"#{seen[title]}" if seen[title] > 1 else ""
+            numbers.append({})
+            for field, length in zip(layout.fields, layout.lengths, strict=True):
+                numbers[-1][field.name] = len(self.columns)
+                lengths = layout.n_rows * length
+                self.columns.append(
+                    Column(f"{title}.{field.name}", *field, atoms, lengths)
+                )
+        self.body_columns = numbers[: len(self.bodies)]
+        self.transfer_columns = numbers[len(self.bodies) :]
 
     def family(self, number: int) -> Family | None:
         """The body, if it is edge-wise."""
@@ -186,33 +178,10 @@ class Circuit:
     @cached_property
     def positions(self) -> list[Indices]:
         """For each entry of each column, its place in the full vector."""
-        cursor = offsets(self.n_params)[:-1]
-        positions: list[Indices] = []
-        for number, body in enumerate(self.bodies):
-            if isinstance(body, Family):
-                atoms = self.by_body[number]
-                atom = np.repeat(atoms, self.size[atoms])
-                fan_in = self.fan_in[atom]
-                stride = body.params_per_unit(fan_in)
-                start = cursor[atom] + ranges(0, self.size[atoms]) * stride
-                for _ in body.edge_fields:
-                    positions.append(ranges(start, fan_in))
-                    start = start + fan_in
-                positions += [start + i for i in range(len(body.unit_fields))]
-                cursor[atoms] += self.size[atoms] * body.params_per_unit(
-                    self.fan_in[atoms]
-                )
-            else:
-                positions += self._advance(cursor, self.body_columns[number])
-        for columns in self.transfer_columns:
-            positions += self._advance(cursor, columns)
-        return positions
-
-    def _advance(self, cursor: Indices, columns: dict[str, int]) -> list[Indices]:
-        positions = []
-        for column in map(self.columns.__getitem__, columns.values()):
-            positions.append(ranges(cursor[column.atoms], column.lengths))
-            cursor[column.atoms] += column.lengths
+        cursor, positions = offsets(self.n_params)[:-1], []
+        for _, atoms, layout in self._parts():
+            positions += layout.positions(cursor[atoms])
+            cursor[atoms] += layout.n_params
         return positions
 
     @cached_property

@@ -4,13 +4,14 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, NamedTuple, TypeVar, cast
+from typing import Any, ClassVar, NamedTuple, cast
 
 import equinox as eqx
 import jax
 import numpy as np
 
-from ..graph import Ragged, check_limit
+from ..graph import Indices, Ragged, check_limit
+from ..intake import as_floats
 from ..neurons import (
     REDUCTIONS,
     AbstractEdgewiseNeuron,
@@ -19,15 +20,15 @@ from ..neurons import (
     AbstractRoutingNeuron,
     AutodiffNeuron,
     PerEdge,
+    PerUnit,
     Shape,
     dropout_in,
     evolve,
+    is_size,
     transfer_of,
 )
+from ._layout import Field, Layout, fields_of
 from ._skeleton import Skeleton
-
-Neuron = TypeVar("Neuron", bound=AbstractNeuron)
-Count = TypeVar("Count", int, np.ndarray)
 
 
 @dataclass(frozen=True)
@@ -35,8 +36,21 @@ class Family:
     """Edge-wise neurons that differ at most in size, fan-in and transfer function."""
 
     skeleton: Skeleton
-    edge_fields: tuple[str, ...]
-    unit_fields: tuple[str, ...]
+    fields: tuple[Field, ...]
+    """Those of the edges, and then those of the units."""
+
+    @cached_property
+    def edge_fields(self) -> tuple[str, ...]:
+        return tuple(field.name for field in self.fields if field.scope == "edge")
+
+    @cached_property
+    def unit_fields(self) -> tuple[str, ...]:
+        return tuple(field.name for field in self.fields if field.scope == "unit")
+
+    @cached_property
+    def shapes(self) -> frozendict[str, Shape]:
+        """For each field, the shape of the numbers that one edge or unit has in it."""
+        return frozendict({field.name: field.shape for field in self.fields})
 
     @cached_property
     def neuron(self) -> AbstractEdgewiseNeuron:
@@ -56,7 +70,10 @@ class Family:
         if REDUCTIONS[self.neuron.reduction].partials is not None:
             return False
         x = (np.array([[-1], [1]]) * np.geomspace(1e-6, 1e9, 64)).astype(np.float32)
-        zeros = dict.fromkeys(self.edge_fields, np.zeros((3, 1, 1), np.float32))
+        zeros = {
+            name: np.zeros((3, 1, 1, *self.shapes[name]), np.float32)
+            for name in self.edge_fields
+        }
         probe = cast(Any, x[None])
         # A partial derivative that involved a parameter would take on its shape.
         partials = jax.eval_shape(
@@ -64,13 +81,10 @@ class Family:
             zeros,
             probe,
         )
-        if {partial.shape for partial in partials.values()} != {probe.shape}:
+        if {partial.shape[:3] for partial in partials.values()} != {probe.shape}:
             return False
         with jax.ensure_compile_time_eval(), np.errstate(all="ignore"):
             return not np.asarray(evolve(self.neuron, **zeros).term(probe)).any()
-
-    def params_per_unit(self, fan_in: Count) -> Count:
-        return len(self.edge_fields) * fan_in + len(self.unit_fields)
 
 
 @dataclass(frozen=True)
@@ -81,12 +95,17 @@ class General:
     fan_in: int
     shape: Shape
 
+    @property
+    def fields(self) -> tuple[Field, ...]:
+        return fields_of(self.skeleton, "body")
+
 
 @dataclass(frozen=True)
 class Routing:
     skeleton: Skeleton
     input_shapes: tuple[Shape, ...]
     routes: Ragged = field(compare=False)
+    fields: ClassVar[tuple[Field, ...]] = ()
 
     @property
     def fan_in(self) -> int:
@@ -126,27 +145,21 @@ class Kind:
         neuron = eqx.nn.inference_mode(self.body.skeleton.build(abstract))
         return replace(self, body=replace(self.body, skeleton=Skeleton.of(neuron)[0]))
 
-    def n_params(self, fan_in: Count) -> Count:
-        if isinstance(self.body, Family):
-            return (
-                self.size * self.body.params_per_unit(fan_in) + self.transfer.n_params
-            )
-        return 0 * fan_in + self.body.skeleton.n_params + self.transfer.n_params
+    def layouts(self, fan_in: int | Indices) -> tuple[Layout, Layout]:
+        """Those of its body and of its transfer function."""
+        parts = self.body.fields, fields_of(self.transfer, "transfer")
+        body, transfer = (Layout(fields, self.size, fan_in) for fields in parts)
+        return body, transfer
+
+    def n_params[Count: (int, np.ndarray)](self, fan_in: Count) -> Count:
+        body, transfer = self.layouts(fan_in)
+        return body.n_params + transfer.n_params
 
     def split(self, values: Any, fan_in: int) -> tuple[dict[str, Any], list[Any]]:
         """Cuts a node's part of the flat vector into its body's and transfer's arrays."""
-        end = len(values) - self.transfer.n_params
-        transfer = [*_cut(values[end:], self.transfer).values()]
-        if not isinstance(self.body, Family):
-            return _cut(values[:end], self.body.skeleton), transfer
-        units = values[:end].reshape(self.size, self.body.params_per_unit(fan_in))
-        body = {
-            name: units[:, i * fan_in : (i + 1) * fan_in]
-            for i, name in enumerate(self.body.edge_fields)
-        }
-        for i, name in enumerate(self.body.unit_fields, len(body) * fan_in):
-            body[name] = units[:, i]
-        return body, transfer
+        body, transfer = self.layouts(fan_in)
+        own, rest = values[: body.n_params], values[body.n_params :]
+        return body.cut(own), [*transfer.cut(rest).values()]
 
     def neuron(
         self, values: Any, fan_in: int, convert: Callable = lambda array: array
@@ -168,21 +181,15 @@ class Classified(NamedTuple):
     transfer: list[Any]
 
 
-def _cut(values: Any, skeleton: Skeleton) -> dict[str, Any]:
-    arrays, start = {}, 0
-    for slot in skeleton.slots:
-        arrays[slot.name] = values[start : start + slot.size].reshape(slot.shape)
-        start += slot.size
-    return arrays
-
-
-def _set(neuron: Neuron, /, **fields: object) -> Neuron:
+def _set[Neuron: AbstractNeuron](neuron: Neuron, /, **fields: object) -> Neuron:
     """Replaces those of the fields that the neuron has."""
     return evolve(neuron, **{k: v for k, v in fields.items() if k in vars(neuron)})
 
 
-def _as_float(value: Any) -> Any:
-    return value if eqx.is_inexact_array(value) else np.asarray(value, float)
+def _given(name: str, value: Any) -> Any:
+    """A parameter that a declaration carries. Floats stay as and where they are."""
+    is_plain = eqx.is_inexact_array(value) and not np.ma.isMaskedArray(value)
+    return value if is_plain else as_floats(value, f"Its `{name}`")
 
 
 def classify(neuron: AbstractNeuron, input_shapes: tuple[Shape, ...]) -> Classified:
@@ -218,10 +225,25 @@ def _edgewise(neuron: AbstractEdgewiseNeuron) -> tuple[Body, Shape, dict[str, An
             f"The array `{skeleton.slots[0].name}` of {type(neuron).__name__} is "
             "missing from what its `parameters` returns."
         )
-    edge = tuple(name for name, scope in scopes.items() if isinstance(scope, PerEdge))
-    unit = tuple(name for name in scopes if name not in edge)
-    carried = {name: _as_float(a) for name, a in given.items() if a is not None}
-    return Family(skeleton, edge, unit), (int(neuron.size),), carried
+    fields = [_field(name, scope) for name, scope in scopes.items()]
+    fields.sort(key=lambda field: field.scope != "edge")
+    family = Family(skeleton, (*fields,))
+    if family.shapes.get(linear := neuron.linear_field() or ""):
+        raise ValueError(f"Its `linear_field`, `{linear}`, cannot have a `shape`.")
+    carried = {name: _given(name, a) for name, a in given.items() if a is not None}
+    return family, (int(neuron.size),), carried
+
+
+def _field(name: str, scope: PerEdge | PerUnit) -> Field:
+    shape = scope.shape
+    if not isinstance(shape, tuple | list) or not all(map(is_size, shape)):
+        raise ValueError(
+            f"The `shape` of `{name}` must be a tuple of positive integers, but is "
+            f"{shape!r}."
+        )
+    shape = tuple(map(int, shape))
+    check_limit("parameters", math.prod(shape))
+    return Field(name, "edge" if isinstance(scope, PerEdge) else "unit", shape)
 
 
 def _general(
@@ -233,7 +255,7 @@ def _general(
     fresh = jax.eval_shape(lambda: neuron.init(fan_in, dtype, jax.random.key(0)))
     for name, expected in fresh.items():
         if (given := getattr(neuron, name)) is not None:
-            fresh[name] = _as_float(given)
+            fresh[name] = _given(name, given)
             check_shape(name, fresh[name], expected.shape)
     skeleton, arrays = Skeleton.of(evolve(neuron, **fresh))
     check_limit("parameters", skeleton.n_params)

@@ -5,7 +5,7 @@ import numpy as np
 from ..compiler import Blueprint, General, Kind
 from ..graph import Indices, ranges
 from ..neurons import AbstractGeneralNeuron, follow
-from ..parameters import Layout, family_of, join, node_entries
+from ..parameters import Entries, family_of, join, node_entries
 from ._lineage import Lineage
 
 
@@ -17,7 +17,7 @@ def correspondence(
     A node keeps parameters if it has the kind of its origin. `origin` and `stands_for`
     are as for `Lineage`.
     """
-    was, now = Layout(old), Layout(new)
+    was, now = Entries(old), Entries(new)
     lineage = Lineage(old, new.graph, origin, stands_for)
     sources = new.graph.sources.values
     old_edge = old.graph.find_edges(lineage.stands_for[sources], origin[now.target])
@@ -58,8 +58,9 @@ def correspondence(
         source[now.of_edges(edges, field, width[edges]).values] = before.values
         for edge in np.flatnonzero(carried & is_shifted)[:, None]:
             before = was.of_edges(old_edge[edge], field).values
-            before = before.reshape(-1, was.width[old_edge[edge]].item())
-            moved = follow(before, lineage.moved[sources[edge].item()])
+            size, width_before = new.sizes[now.target[edge]], was.width[old_edge[edge]]
+            before = before.reshape(size.item(), width_before.item(), -1)
+            moved = follow(before.mT, lineage.moved[sources[edge].item()]).mT
             source[now.of_edges(edge, field).values] = moved.ravel()
     # Whatever is not in a unit's row has a fixed length, and lies at the node's end.
     rest = new.node_params[kept] - new.sizes[kept] * now.row_length[kept]

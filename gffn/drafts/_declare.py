@@ -13,7 +13,7 @@ from jax.typing import DTypeLike
 from jaxtyping import PRNGKeyArray
 
 from ..compiler import Blueprint, Classified, Kind, check_shape, classify
-from ..graph import Graph, Indices, Name, Ragged, check_limit, components
+from ..graph import Graph, Indices, Name, Ragged, check_limit, components, distinct
 from ..intake import as_dtype
 from ..neurons import (
     AbstractEdgewiseNeuron,
@@ -186,17 +186,16 @@ def declare(declaration: Declaration) -> Draft:
         raise ValueError("A network needs at least one node.")
     check_limit("units", sum(map(math.prod, declaration.input_shapes)))
     resolved, resolved_of = _resolve(declaration)
-    numbers: dict[Kind | Blueprint, int] = {}
-    kind_of = np.zeros(len(resolved), np.int64)
-    for item in np.argsort(np.unique(resolved_of, return_index=True)[1]).tolist():
-        kind_of[item] = numbers.setdefault(kind_of_item(resolved[item]), len(numbers))
+    by_first_use = np.argsort(np.unique(resolved_of, return_index=True)[1])
+    kinds, place = distinct(kind_of_item(resolved[item]) for item in by_first_use)
+    kind_of = place[np.argsort(by_first_use)]
     dropout = (
         np.zeros(len(graph.names))
         if declaration.dropout is None
         else declaration.dropout
     )
     shapes = declaration.input_shapes
-    draft = Draft(Blueprint(graph, shapes, (*numbers,), kind_of[resolved_of], dropout))
+    draft = Draft(Blueprint(graph, shapes, (*kinds,), kind_of[resolved_of], dropout))
 
     users = Ragged.grouped(resolved_of, graph.n_inputs + np.arange(len(resolved_of)), 0)
     for number, item in enumerate(resolved):

@@ -1,5 +1,6 @@
 """Initial values for the parameters that a declaration leaves empty."""
 
+import math
 from typing import Any
 
 import jax
@@ -156,23 +157,29 @@ class _Initialiser:
         if is_shifted := self.rest.any():
             rest = self.rest[circuit.sources.take(units.atom).values]
 
-        def draw(name: str, noise: Any, fan_in: Any, rest: Any) -> Any:
-            values = host(scopes[name].init(Draw(noise, fan_in, rest, self.deep)))
-            return (jnp if is_traced(values) else np).broadcast_to(values, noise.shape)
+        def draw(name: str, fan_in: Any, rest: Any) -> Any:
+            shape = len(rest), *family.shapes[name]
+            noise = self._take_noise(math.prod(shape)).reshape(shape)
+            if self.deep and name == summed_weights(family):
+                noise = self._preserving(noise, atoms, lengths)
+            lift = slice(None), *[None] * (len(shape) - 1)
+            values = scopes[name].init(Draw(noise, fan_in[lift], rest[lift], self.deep))
+            return (jnp if is_traced(values) else np).broadcast_to(host(values), shape)
 
         drawn = {}
         for name in family.edge_fields:
-            noise = self._take_noise(len(rest))
-            if self.deep and name == summed_weights(family):
-                noise = self._preserving(noise, atoms, lengths)
-            values = draw(name, noise, repeat(fan_in, lengths), rest)
-            column, known = given[name]
-            drawn[name] = _keeping(values, column[edges], known[edges], self.dtype)
+            values = draw(name, repeat(fan_in, lengths), rest)
+            column, known = (
+                array.reshape(-1, math.prod(family.shapes[name]))[edges].ravel()
+                for array in given[name]
+            )
+            kept = _keeping(values, column, known, self.dtype)
+            drawn[name] = kept.reshape(values.shape)
         total = np.zeros(len(lengths), self.dtype)
         if family.unit_fields and (family.linear_field is None or is_shifted):
             total = segment_sums(host(_terms(evolve(neuron, **drawn), rest)), lengths)
         for name in family.unit_fields:
-            drawn[name] = draw(name, self._take_noise(len(lengths)), fan_in, total)
+            drawn[name] = draw(name, fan_in, total)
         return drawn
 
 

@@ -9,8 +9,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ..compiler import Family, General, Kind
-from ..graph import Indices
+from ..compiler import Family, Field, General, Kind
+from ..graph import Indices, offsets
 from ..neurons import Transfer, UnitTransfers, WrongRuleError, evolve, running
 
 RUN_ONCE = {"xla_backend_optimization_level": 0}  # compiling is all the cost
@@ -72,17 +72,23 @@ def _is_ours(rule: Callable) -> bool:
     return (getattr(rule, "__module__", None) or "").startswith("gffn.")
 
 
-def _check_elementwise(what: str, rule: Callable, fields: tuple[str, ...]) -> None:
+def _check_elementwise(what: str, rule: Callable, fields: list[Field]) -> None:
     """`rule(x, **fields)` gets arrays of several axes, as from the engine."""
+    ends = offsets([1, *(field.n_numbers for field in fields)])[1:]
 
     def function(_: None, rows: Any) -> Any:
-        x, *params = rows.T.reshape(-1, *(_BATCH if len(rows) > 1 else (1, 1, 1)))
-        y = rule(x, **dict(zip(fields, params, strict=True)))
-        return jnp.broadcast_to(y, x.shape).reshape(-1, 1)
+        batch = _BATCH if len(rows) > 1 else (1, 1, 1)
+        x, *parts = jnp.split(rows, ends[:-1], 1)
+        params = {
+            field.name: part.reshape(*batch, *field.shape)
+            for field, part in zip(fields, parts, strict=True)
+        }
+        y = rule(x.reshape(batch), **params)
+        return jnp.broadcast_to(y, batch).reshape(-1, 1)
 
     fault = f"{what} must be elementwise, free of shapes and of other fields"
     with running(fault):
-        is_elementwise = _keeps_apart(function, None, (1 + len(fields),))
+        is_elementwise = _keeps_apart(function, None, (int(ends[-1]),))
     if not is_elementwise:
         raise WrongRuleError(f"{fault}, but it mixes units or the examples of a batch.")
 
@@ -91,7 +97,7 @@ def _check_elementwise(what: str, rule: Callable, fields: tuple[str, ...]) -> No
 def _check_rules(rules: Family | General | Transfer) -> None:
     if isinstance(rules, Transfer):
         if not _is_ours(rules.function):
-            _check_elementwise(f"The transfer function {rules.name!r}", rules, ())
+            _check_elementwise(f"The transfer function {rules.name!r}", rules, [])
         return
     neuron = rules.skeleton.build()
     cls = type(neuron)
@@ -115,8 +121,9 @@ def _check_rules(rules: Family | General | Transfer) -> None:
         fan_in = [jnp.full_like(x, 3)] * (rule == "combine")
         return getattr(evolve(neuron, **fields), rule)(x, *fan_in)
 
-    for rule, fields in ("term", rules.edge_fields), ("combine", rules.unit_fields):
+    for rule, scope in ("term", "edge"), ("combine", "unit"):
         if not _is_ours(getattr(cls, rule)):
+            fields = [field for field in rules.fields if field.scope == scope]
             _check_elementwise(
                 f"`{rule}` of {cls.__name__}", partial(apply, rule), fields
             )

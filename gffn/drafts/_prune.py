@@ -9,7 +9,7 @@ from jaxtyping import Bool, Float
 from ..compiler import Family
 from ..graph import Graph, Indices, Ragged, listing, offsets
 from ..neurons import REDUCTIONS, AbstractEdgewiseNeuron, evolve
-from ..parameters import Expanded, Layout, jit_latest, weight_field
+from ..parameters import Entries, Expanded, jit_latest, weight_field
 
 _INPUTS = np.array([0, 0.25, 0.5, 0.75, 1, 1.5, 2, 3, 4, 8, 32, 1024], np.float32)
 
@@ -41,29 +41,31 @@ def weak_edges(
 
 def _effects(net: Expanded) -> Float[np.ndarray, " edges"]:
     """How much each edge can add to a unit's argument; NaN if it must stay."""
-    layout, values = Layout(net.structure.blueprint), np.asarray(net.values)
-    numbers: dict[Family, int] = {}
-    family_at = layout.by_vertex(lambda f: numbers.setdefault(f, len(numbers)), -1)
-    effects = np.full(len(layout.target), np.nan)
-    for family, number in numbers.items():
-        edges = np.flatnonzero(family_at[layout.target] == number)
+    entries, values = Entries(net.structure.blueprint), np.asarray(net.values)
+    effects = np.full(len(entries.target), np.nan)
+    for number, family in enumerate(entries.families):
+        if family is None:
+            continue
+        edges = np.flatnonzero(entries.family_at[entries.target] == number)
         weight, reduction = weight_field(family), REDUCTIONS[family.neuron.reduction]
         if weight is None or not reduction.ignores_zeros or not len(edges):
             continue
         fields = {
-            name: values[layout.of_edges(edges, place).values]
+            name: values[entries.of_edges(edges, place).values].reshape(
+                -1, *family.shapes[name]
+            )
             for place, name in enumerate(family.edge_fields)
         }
         sizes = np.abs(fields[weight].astype(float))
         if family.neuron.linear_field() is None:
             sizes = np.maximum(sizes, _largest_terms(evolve(family.neuron, **fields)))
-        # An edge has a run of entries, as long as its source, for each unit of its target.
-        n_units = layout.blueprint.sizes[layout.target[edges]]
-        runs = np.repeat(layout.width[edges], n_units)
-        gains, stays = _gains(layout, family, layout.target[edges], values)
+        # An edge has a run of weights, as long as its source, for each unit of its target.
+        n_units = entries.blueprint.sizes[entries.target[edges]]
+        runs = np.repeat(entries.width[edges], n_units)
+        gains, stays = _gains(entries, family, entries.target[edges], values)
         sizes = np.nan_to_num(sizes * np.repeat(gains, runs), nan=np.inf, posinf=np.inf)
         sizes[np.repeat(stays, runs)] = np.nan
-        starts = offsets(n_units * layout.width[edges])[:-1]
+        starts = offsets(n_units * entries.width[edges])[:-1]
         effects[edges] = np.maximum.reduceat(sizes, starts)
     return effects
 
@@ -79,16 +81,20 @@ def _largest_terms(neuron: AbstractEdgewiseNeuron) -> Any:
 
 
 def _gains(
-    layout: Layout, family: Family, targets: Indices, values: np.ndarray
+    entries: Entries, family: Family, targets: Indices, values: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
     """For each unit of the targets, how much `combine` magnifies its total, at least 1,
     and whether it depends on the number of edges.
     """
     fan_in = np.repeat(
-        layout.blueprint.fan_in[targets], layout.blueprint.sizes[targets]
+        entries.blueprint.fan_in[targets], entries.blueprint.sizes[targets]
     )
-    rows = values[layout.of_units(targets)].reshape(len(fan_in), -1).astype(float)
-    neuron = evolve(family.neuron, **dict(zip(family.unit_fields, rows.T, strict=True)))
+    fields = {
+        name: values[entries.of_units(targets, place)].reshape(-1, *shape).astype(float)
+        for place, (name, scope, shape) in enumerate(family.fields)
+        if scope == "unit"
+    }
+    neuron = evolve(family.neuron, **fields)
     gains, counts_edges = np.ones(len(fan_in)), np.zeros(len(fan_in), bool)
     with np.errstate(all="ignore"):
         for value in -1.0, 0.0, 1.0:

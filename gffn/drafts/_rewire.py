@@ -16,7 +16,14 @@ from ..neurons import (
     Shape,
     evolve,
 )
-from ..parameters import Expanded, Layout, family_of, node_entries, summed_weights, take
+from ..parameters import (
+    Entries,
+    Expanded,
+    family_of,
+    node_entries,
+    summed_weights,
+    take,
+)
 from ._correspondence import correspondence
 from ._declare import (
     Declaration,
@@ -160,8 +167,18 @@ def _takes_shift(was: Kind, now: Kind, inputs: Indices) -> bool:
 def _neutral_weights(
     blueprint: Blueprint, is_new: Bool[np.ndarray, " full"]
 ) -> Indices:
-    """The weights of new edges into sums and means, which 0 keeps out of the total."""
+    """The weights of new edges into sums and means, which 0 keeps out of the total.
+
+    Where a term is linear in its parameters, each of them is such a weight.
+    """
     if not is_new.any():
         return np.zeros(0, int)
-    positions, _ = Layout(blueprint).weights(summed_weights)
+    entries = Entries(blueprint)
+    is_linear = entries.by_vertex(
+        lambda family: not family.linear_field and family.is_linear_in_parameters
+    )
+    positions = np.append(
+        entries.weights(summed_weights)[0],
+        entries.of_all_fields(np.flatnonzero(is_linear[entries.target])),
+    )
     return positions[is_new[positions]]

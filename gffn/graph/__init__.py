@@ -13,6 +13,7 @@ from ._limits import check_limit as check_limit
 from ._ragged import Indices as Indices
 from ._ragged import Ragged as Ragged
 from ._ragged import digest as digest
+from ._ragged import distinct as distinct
 from ._ragged import offsets as offsets
 from ._ragged import ranges as ranges
 from ._walks import components as components

@@ -1,7 +1,7 @@
 """Lists of integer lists, held as two arrays so that nothing loops over them."""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Self
@@ -23,6 +23,13 @@ def ranges(starts: Indices | int, lengths: Indices) -> Indices:
     ends = np.cumsum(lengths, dtype=np.int64)
     shifts = np.repeat(starts - (ends - lengths), lengths)
     return shifts + np.arange(len(shifts))
+
+
+def distinct[Item: Hashable](items: Iterable[Item]) -> tuple[list[Item], Indices]:
+    """The different items in order of first use, and each item's place among them."""
+    numbers: dict[Item, int] = {}
+    places = [numbers.setdefault(item, len(numbers)) for item in items]
+    return [*numbers], np.array(places, np.int64)
 
 
 def digest(*parts: object) -> bytes:

@@ -16,7 +16,7 @@ from ..drafts import Declaration, declare
 from ..graph import Graph, Indices, Ragged, check_limit
 from ..neurons import AbstractEdgewiseNeuron, AbstractNeuron, Shape
 from ..parameters import FROZEN, Structure
-from ._encode import COLLECTIONS, Json, layout_of
+from ._encode import COLLECTIONS, Json, parameter_names
 from ._files import entry
 from ._vocabulary import built_ins, require
 
@@ -134,10 +134,10 @@ class Decoder:
         check_limit("units", sum(map(math.prod, shapes)))
         kind = classify(neuron, shapes).kind
         # Values are stored by position, so a class whose fields moved must not get them.
-        if layout_of(kind) != described["parameters"]:
+        if parameter_names(kind) != described["parameters"]:
             raise ValueError(
                 f"Its {kind.name} was saved with the parameters "
-                f"{described['parameters']}, but now has {layout_of(kind)}."
+                f"{described['parameters']}, but now has {parameter_names(kind)}."
             )
         return kind
 

@@ -20,12 +20,10 @@ Json = Any
 COLLECTIONS = {"tuple": tuple, "list": list, "frozenset": frozenset}
 
 
-def layout_of(kind: Kind) -> list[str]:
+def parameter_names(kind: Kind) -> list[str]:
     """The names of a node's parameters, in the order of its part of the full vector."""
     transfer = [f"transfer.{slot.name}" for slot in kind.transfer.slots]
-    if isinstance(kind.body, Family):
-        return [*kind.body.edge_fields, *kind.body.unit_fields, *transfer]
-    return [*(slot.name for slot in kind.body.skeleton.slots), *transfer]
+    return [*(field.name for field in kind.body.fields), *transfer]
 
 
 class Encoder:
@@ -74,10 +72,9 @@ class Encoder:
         neuron = kind.neuron(
             nothing, 0, lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype)
         )
-        described: dict[str, Json] = {"parameters": layout_of(kind)}
+        described: dict[str, Json] = {"parameters": parameter_names(kind)}
         if isinstance(kind.body, Family):
-            fields = [*kind.body.edge_fields, *kind.body.unit_fields]
-            neuron = evolve(neuron, **dict.fromkeys(fields))
+            neuron = evolve(neuron, **dict.fromkeys(kind.body.shapes))
         else:
             sources = blueprint.graph.sources[vertex].tolist()
             described["input_shapes"] = [*map(blueprint.shape_at, sources)]

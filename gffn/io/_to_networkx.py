@@ -26,9 +26,11 @@ def scalar_family(blueprint: Blueprint, vertex: int) -> Family | None:
     kind = blueprint.kind_at(vertex)
     if not (isinstance(kind, Kind) and isinstance(kind.body, Family)):
         return None
-    is_scalar = kind.size == 1 and not kind.transfer.slots
+    is_scalar = kind.size == 1 and not (
+        kind.transfer.slots or any(kind.body.shapes.values())
+    )
     reads_scalars = blueprint.fan_in[vertex] == blueprint.graph.sources.lengths[vertex]
-    clashes = _RESERVED.intersection(kind.body.edge_fields + kind.body.unit_fields)
+    clashes = _RESERVED.intersection(kind.body.shapes)
     return kind.body if is_scalar and reads_scalars and not clashes else None
 
 
@@ -93,8 +95,11 @@ def holders_of(
     family: Family, node: Attributes, links: list[Attributes]
 ) -> list[tuple[Attributes, str]]:
     """For each of a scalar node's parameters, in order, where it is an attribute."""
-    on_edges = [(link, field) for field in family.edge_fields for link in links]
-    return on_edges + [(node, field) for field in family.unit_fields]
+    return [
+        (holder, field.name)
+        for field in family.fields
+        for holder in (links if field.scope == "edge" else [node])
+    ]
 
 
 def _kind_attributes(encoder: Encoder, blueprint: Blueprint, vertex: int) -> Attributes:

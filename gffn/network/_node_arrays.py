@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from ..compiler import Circuit
+from ..compiler import Circuit, Field
 from ..graph import Indices, offsets
 from ..neurons import Shape, evolve
 from ..parameters import Leaf, Structure, host, join
@@ -49,14 +49,9 @@ def is_by_node(tree: Any) -> bool:
 
 
 def _shape(circuit: Circuit, number: int, atom: int) -> Shape:
-    column, size = circuit.columns[number], int(circuit.size[atom])
-    if column.scope == "edge":
-        return size, int(circuit.fan_in[atom])
-    if column.scope == "unit":
-        return (size,)
-    kind = circuit.atoms.kinds[circuit.atoms.kind_of[atom]]
-    skeleton = kind.transfer if column.scope == "transfer" else kind.body.skeleton
-    return next(slot.shape for slot in skeleton.slots if slot.name == column.field)
+    column = circuit.columns[number]
+    field = Field(column.field, column.scope, column.shape)
+    return field.array_shape(int(circuit.size[atom]), int(circuit.fan_in[atom]))
 
 
 def _shares(structure: Structure, leaf: Leaf) -> Indices:

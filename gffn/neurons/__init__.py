@@ -10,6 +10,7 @@ from ._base import Draw as Draw
 from ._base import PerEdge as PerEdge
 from ._base import PerUnit as PerUnit
 from ._base import Shape as Shape
+from ._base import is_size as is_size
 from ._base import transfer_of as transfer_of
 from ._comparisons import Comparison as Comparison
 from ._comparisons import Noise as Noise

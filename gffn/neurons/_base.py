@@ -69,28 +69,33 @@ class AbstractNeuron(AbstractCopyable):
 
 
 class Draw(NamedTuple):
-    """What an initial value may depend on. Each array has one entry per value."""
+    """What an initial value may depend on. Each array has a row per edge or unit.
 
-    noise: Float[Array, " values"]
+    If the field has a `shape`, `noise` ends in it and the others broadcast against it.
+    """
+
+    noise: Float[Array, " values *shape"]
     """Random draws of mean 0 and variance 1; for a deep network's weights, uneven."""
-    fan_in: Float[Array, " values"]
+    fan_in: Float[Array, " values ..."]
     """The number of inputs of the unit, and 1 if it has none."""
-    rest: Float[Array, " values"]
+    rest: Float[Array, " values ..."]
     """For an edge its source's resting output; for a unit the sum of its terms there."""
     deep: bool
     """Whether the network is so deep or narrow that signals would fade or blow up."""
 
 
 class PerEdge(NamedTuple):
-    """A parameter of shape `[size, fan_in]`, and how to initialise it."""
+    """A parameter of shape `[size, fan_in, *shape]`, and how to initialise it."""
 
     init: Callable[[Draw], ArrayLike]
+    shape: Shape = ()
 
 
 class PerUnit(NamedTuple):
-    """A parameter of shape `[size]`, and how to initialise it."""
+    """A parameter of shape `[size, *shape]`, and how to initialise it."""
 
     init: Callable[[Draw], ArrayLike]
+    shape: Shape = ()
 
 
 class AbstractEdgewiseNeuron(AbstractNeuron):
@@ -100,7 +105,8 @@ class AbstractEdgewiseNeuron(AbstractNeuron):
     examples at once, with the parameter fields holding arrays that broadcast against
     the argument, so they must not depend on shapes or on `size`. `term` may use the
     `PerEdge` fields and `combine` the `PerUnit` ones. Both the JVP and the VJP follow
-    from their partial derivatives.
+    from their partial derivatives. A field with a `shape` has those axes last, after
+    the ones that broadcast, and so does the partial derivative by it.
 
     In the flat vector the units follow each other, each with its `PerEdge` fields and
     then its `PerUnit` fields, in the order of `parameters`.
@@ -234,6 +240,14 @@ class AbstractRoutingNeuron(AbstractNeuron):
         return concatenate(inputs)[routes].sum(-1)
 
 
+def is_size(size: object) -> bool:
+    return (
+        isinstance(size, int | np.integer)
+        and not isinstance(size, bool)
+        and bool(size > 0)
+    )
+
+
 def check_size(size: object) -> None:
-    if isinstance(size, bool) or not isinstance(size, int | np.integer) or size < 1:
+    if not is_size(size):
         raise ValueError(f"A size must be a positive integer, but got {size!r}.")

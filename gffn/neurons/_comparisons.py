@@ -1,5 +1,6 @@
 """Sets each of a neuron's hand-written rules beside what autodiff makes of its value."""
 
+import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -99,10 +100,12 @@ def _elementwise(
 ) -> tuple[list[Comparison], Array]:
     """Calls a rule and its partials as the engine does, and the rule on single numbers."""
     value_rule, partials_rule = f"`{rule}` of {owner}", f"`{rule}_partials` of {owner}"
-    shape = jnp.broadcast_shapes(x.shape, *(array.shape for array in fields.values()))
+    shape = jnp.broadcast_shapes(x.shape, *(a.shape[: x.ndim] for a in fields.values()))
+    trailing = {name: array.shape[x.ndim :] for name, array in fields.items()}
 
-    def spread(array: Any) -> Array:
-        return jnp.broadcast_to(jnp.asarray(array, x.dtype), shape).ravel()
+    def spread(array: Any, own: Shape = ()) -> Array:
+        array = jnp.broadcast_to(jnp.asarray(array, x.dtype), shape + own)
+        return array.reshape(math.prod(shape), *own)
 
     def function(x: Array, fields: Fields, *others: Array) -> Array:
         return jnp.asarray(getattr(evolve(bare, **fields), rule)(x, *others), x.dtype)
@@ -110,7 +113,8 @@ def _elementwise(
     shapely = f"{value_rule} must be elementwise, free of shapes and of other fields"
     with running(shapely):
         each = jax.vmap(jax.value_and_grad(function, (0, 1)))
-        value, (by_x, by_field) = each(*jax.tree.map(spread, (x, fields, *others)))
+        spread_fields = {name: spread(fields[name], trailing[name]) for name in fields}
+        value, (by_x, by_field) = each(spread(x), spread_fields, *map(spread, others))
         found = [Comparison(shapely, spread(function(x, fields, *others)), value)]
         resized = getattr(evolve(bare, size=2, **fields), rule)(x, *others)
         fault = f"{value_rule} must not depend on `size`"
@@ -123,7 +127,11 @@ def _elementwise(
         fault = f"{partials_rule} is wrong in the derivative by"
         found.append(Comparison(f"{fault} its argument", spread(own_by_x), by_x))
         found += [
-            Comparison(f"{fault} `{name}`", spread(own_by_field[name]), by_field[name])
+            Comparison(
+                f"{fault} `{name}`",
+                spread(own_by_field[name], trailing[name]),
+                by_field[name],
+            )
             for name in fields
         ]
     return found, value.reshape(shape)
@@ -137,7 +145,8 @@ def _edgewise(
     edge_fields, unit_fields = {}, {}
     for name, scope in scopes.items():
         own = edge_fields if isinstance(scope, PerEdge) else unit_fields
-        own[name] = getattr(neuron, name)[None, ..., None]
+        examples = -1 - len(scope.shape)  # their axis comes before the field's own
+        own[name] = jnp.expand_dims(getattr(neuron, name), (0, examples))
 
     found, terms = _elementwise(bare, "term", owner, edge_fields, x.T[None, None])
     if (field := neuron.linear_field()) is not None:

@@ -7,7 +7,7 @@ from ._arrays import put as put
 from ._arrays import repeat as repeat
 from ._arrays import segment_sums as segment_sums
 from ._arrays import take as take
-from ._entries import Layout as Layout
+from ._entries import Entries as Entries
 from ._entries import family_of as family_of
 from ._entries import named_edges as named_edges
 from ._entries import node_entries as node_entries

@@ -5,8 +5,18 @@ from collections.abc import Callable, Iterable
 import numpy as np
 from jaxtyping import Bool
 
-from ..compiler import Blueprint, Family, Kind, circuit_of
-from ..graph import Graph, Indices, Name, Ragged, listing, offsets, ranges, several
+from ..compiler import Blueprint, Family, Kind, Layout, circuit_of, in_each_row
+from ..graph import (
+    Graph,
+    Indices,
+    Name,
+    Ragged,
+    distinct,
+    listing,
+    offsets,
+    ranges,
+    several,
+)
 from ..intake import as_edge_list
 from ..neurons import REDUCTIONS
 
@@ -20,7 +30,7 @@ def family_of(kind: Kind | Blueprint) -> Family | None:
 def weight_field(family: Family) -> str | None:
     """The field that users mean by an edge's weight."""
     name = family.neuron.linear_field() or "weight"
-    return name if name in family.edge_fields else None
+    return name if name in family.edge_fields and not family.shapes[name] else None
 
 
 def summed_weights(family: Family) -> str | None:
@@ -29,51 +39,67 @@ def summed_weights(family: Family) -> str | None:
     return weight_field(family) if adds else None
 
 
-class Layout:
-    """Where the parameters of edge-wise nodes lie.
+class Entries:
+    """Where the parameters of edge-wise nodes lie, by edge and by unit.
 
-    Such a node has a row for each unit: each edge field over all its inputs, and then
-    the unit fields. Edges are places in `graph.sources.values`.
+    Edges are places in `graph.sources.values`, and fields places in `Family.fields`.
     """
 
     def __init__(self, blueprint: Blueprint):
         self.blueprint, sources = blueprint, blueprint.graph.sources
-        self.n_edge_fields = self.by_vertex(lambda family: len(family.edge_fields))
-        self.n_unit_fields = self.by_vertex(lambda family: len(family.unit_fields))
-        self.row_length = self.n_edge_fields * blueprint.fan_in + self.n_unit_fields
         self.target, self.width = sources.owners, blueprint.sizes[sources.values]
         before = offsets(self.width)
         # For each edge, the place of its source's first unit among its target's inputs.
         self.slot = before[:-1] - before[sources.starts[self.target]]
 
+        self.families, place = distinct([None, *map(family_of, blueprint.kinds)])
+        inputs = np.zeros(blueprint.graph.n_inputs, int)
+        self.family_at = np.append(inputs, place[1:][blueprint.kind_of])
+        self.n_edge_fields = self.by_vertex(lambda family: len(family.edge_fields))
+        most = max(len(family.fields) if family else 0 for family in self.families)
+        # By field and vertex. A field beyond a node's last starts where its row ends.
+        self._starts, self._n_numbers = np.zeros(
+            (2, most + 1, len(self.family_at)), int
+        )
+        members = Ragged.grouped(self.family_at, np.arange(len(self.family_at)), 0)
+        for number, family in enumerate(self.families):
+            if family is not None:
+                own = members[number]
+                layout = Layout(family.fields, 1, blueprint.fan_in[own])
+                self._starts[:, own] = layout.row_length
+                for i, field in enumerate(family.fields):
+                    self._starts[i, own] = layout.starts[i]
+                    self._n_numbers[i, own] = field.n_numbers
+        self.row_length = self._starts[-1]
+
     def by_vertex(self, measure: Callable[[Family], int], other: int = 0) -> Indices:
         """`measure` of each vertex's family, and `other` for those without one."""
-        blueprint = self.blueprint
-        families = map(family_of, blueprint.kinds)
-        by_kind = np.array([other if f is None else measure(f) for f in families], int)
-        inputs = np.full(blueprint.graph.n_inputs, other)
-        return np.append(inputs, by_kind[blueprint.kind_of])
+        by_family = [other if f is None else measure(f) for f in self.families]
+        return np.array(by_family, int)[self.family_at]
 
     def _in_each_row(self, vertices: Indices, start: Indices, count: Indices) -> Ragged:
         size = self.blueprint.sizes[vertices]
-        first = np.repeat(self.blueprint.param_starts[vertices] + start, size)
-        first += ranges(0, size) * np.repeat(self.row_length[vertices], size)
-        return Ragged.of_lengths(size * count, ranges(first, np.repeat(count, size)))
+        first = self.blueprint.param_starts[vertices] + start
+        entries = in_each_row(first, count, size, self.row_length[vertices])
+        return Ragged.of_lengths(size * count, entries)
 
     def of_edges(
         self, edges: Indices, field: Indices | int, width: Indices | None = None
     ) -> Ragged:
         """Each edge's entries in a field, for the first `width` units of its source."""
         target = self.target[edges]
-        start = field * self.blueprint.fan_in[target] + self.slot[edges]
+        each = self._n_numbers[field, target]
+        start = self._starts[field, target] + self.slot[edges] * each
         width = self.width[edges] if width is None else width
-        return self._in_each_row(target, start, width)
+        return self._in_each_row(target, start, width * each)
 
-    def of_units(self, vertices: Indices) -> Indices:
-        """The entries of the vertices' unit fields."""
-        count = self.n_unit_fields[vertices]
-        start = self.row_length[vertices] - count
-        return self._in_each_row(vertices, start, count).values
+    def of_units(self, vertices: Indices, field: int | None = None) -> Indices:
+        """The vertices' entries in a unit field, or in all of them."""
+        first, stop = (
+            (self.n_edge_fields[vertices], -1) if field is None else (field, field + 1)
+        )
+        start, end = self._starts[first, vertices], self._starts[stop, vertices]
+        return self._in_each_row(vertices, start, end - start).values
 
     def of_all_fields(self, edges: Indices) -> Indices:
         """The entries of the edges, each of which must have some."""
@@ -102,7 +128,7 @@ class Layout:
 
 def weight_entries(blueprint: Blueprint) -> tuple[Indices, Indices]:
     """The positions of all edge weights, and their places in `graph.sources.values`."""
-    return Layout(blueprint).weights()
+    return Entries(blueprint).weights()
 
 
 def node_entries(blueprint: Blueprint, vertices: Indices) -> Indices:
@@ -148,7 +174,7 @@ def select(
     if nodes is not None:
         chosen[node_entries(blueprint, node_vertices(graph, nodes))] = True
     if edges is not None:
-        chosen[Layout(blueprint).of_all_fields(named_edges(graph, edges))] = True
+        chosen[Entries(blueprint).of_all_fields(named_edges(graph, edges))] = True
     if fields is not None:
         names, circuit = several(fields), circuit_of(blueprint)
         known = [*dict.fromkeys(column.field for column in circuit.columns)]

@@ -5,9 +5,9 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from ..compiler import Blueprint, Kind
-from ..graph import Indices, Name, Ragged, check_ordered, components
+from ..graph import Indices, Name, Ragged, check_ordered, components, distinct
 from ._arrays import join, take
-from ._entries import Layout, family_of, named_edges, node_entries, node_vertices
+from ._entries import Entries, family_of, named_edges, node_entries, node_vertices
 from ._structure import FROZEN, Expanded, Structure
 
 
@@ -65,12 +65,12 @@ def _led(groups: list[Indices]) -> tuple[Indices, Indices]:
     return members.values[members.starts[members.owners]], members.values
 
 
-def _layout(kind: Kind | Blueprint) -> object:
+def _form(kind: Kind | Blueprint) -> object:
     """Equal for kinds whose parameters, at equal fan-in, match one for one."""
     if isinstance(kind, Blueprint):
         return kind
     family = family_of(kind)
-    fields = family and (family.edge_fields, family.unit_fields, kind.size)
+    fields = family and (family.fields, kind.size)
     return kind.name, fields, kind.body.skeleton.slots, kind.transfer.slots
 
 
@@ -81,11 +81,10 @@ def tie_nodes(net: Expanded, groups: Sequence[Iterable[Name]]) -> Expanded:
             raise TypeError('`tie` takes lists of nodes, as in `net.tie(["a", "b"])`.')
         check_ordered("tied nodes", group)
     leader, follower = _led([node_vertices(graph, group) for group in groups])
-    numbers: dict[object, int] = {}
-    layouts = [numbers.setdefault(_layout(k), len(numbers)) for k in blueprint.kinds]
-    layout = np.append(np.zeros(graph.n_inputs), np.take(layouts, blueprint.kind_of))
+    _, forms = distinct(map(_form, blueprint.kinds))
+    form = np.append(np.zeros(graph.n_inputs), forms[blueprint.kind_of])
     counts = blueprint.node_params
-    differ = (layout[leader] != layout[follower]) | (counts[leader] != counts[follower])
+    differ = (form[leader] != form[follower]) | (counts[leader] != counts[follower])
     if differ.any():
         first, other = graph.named(np.array([leader, follower])[:, np.argmax(differ)])
         raise ValueError(
@@ -100,19 +99,23 @@ def tie_edges(net: Expanded, groups: Sequence[object]) -> Expanded:
     for group in groups:
         check_ordered("tied edges", group)
     leader, follower = _led([named_edges(graph, group) for group in groups])
-    layout, numbers = Layout(blueprint), {}
-    followers = layout.of_all_fields(follower)
-    fields = layout.by_vertex(lambda f: numbers.setdefault(f.edge_fields, len(numbers)))
+    entries = Entries(blueprint)
+    followers = entries.of_all_fields(follower)
+    _, fields = distinct(
+        family and family.fields[: len(family.edge_fields)]
+        for family in entries.families
+    )
+    fields = fields[entries.family_at]
     form = np.stack(
-        [fields[layout.target], blueprint.sizes[layout.target], layout.width]
+        [fields[entries.target], blueprint.sizes[entries.target], entries.width]
     )
     if (differ := (form[:, leader] != form[:, follower]).any(0)).any():
         first, other = (
-            graph.named(np.array([graph.sources.values[edge], layout.target[edge]]))
+            graph.named(np.array([graph.sources.values[edge], entries.target[edge]]))
             for edge in (leader[differ][0], follower[differ][0])
         )
         raise ValueError(
             f"Cannot tie the edge {other} to {first}: tied edges need the same fields, "
             "between nodes of the same sizes."
         )
-    return _tie(net, layout.of_all_fields(leader), followers)
+    return _tie(net, entries.of_all_fields(leader), followers)
