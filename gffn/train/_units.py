@@ -49,7 +49,7 @@ def _absorbing_edges(structure: Structure) -> tuple[Edges, Edges]:
 
     tables = [np.zeros((5, 0), int)]
     for number, columns in enumerate(circuit.body_columns):
-        neuron = (family := circuit.linear_family(number)) and family.neuron
+        neuron = (family := circuit.family(number)) and family.neuron
         if type(neuron) is Perceptron and neuron.reduction == "sum":
             units = circuit.units_of(circuit.by_body[number])
             fan_in = circuit.fan_in[units.atom]
