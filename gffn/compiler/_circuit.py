@@ -160,6 +160,12 @@ class Circuit:
         )
 
     @cached_property
+    def scale_places(self) -> Indices:
+        """For each row its place among those with dropout, and else their number."""
+        drops = np.append(self.dropout > 0, False)
+        return np.where(drops, np.cumsum(drops) - 1, drops.sum())
+
+    @cached_property
     def atom_of_row(self) -> Indices:
         """For each row its atom, and -1 for the inputs."""
         everything = np.arange(len(self.size))

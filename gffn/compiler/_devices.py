@@ -2,19 +2,19 @@
 
 from dataclasses import dataclass
 
-from .native import Gpu
+from .native import Cpu, Gpu
 from .xla import TUNINGS, Tuning
 
 
 @dataclass(frozen=True)
 class Device:
     xla: Tuning
-    native: Gpu | None = None
+    native: Cpu | Gpu | None = None
     """What runs the walks, if the device has native code."""
 
 
 DEVICES = {
-    "cpu": Device(TUNINGS["cpu"]),
+    "cpu": Device(TUNINGS["cpu"], Cpu()),
     "cuda": Device(TUNINGS["cuda"], Gpu()),
     "gpu": Device(TUNINGS["gpu"]),
     "tpu": Device(TUNINGS["tpu"]),

@@ -166,7 +166,7 @@ def _tiled(call: Call, device: Device, operands: Operands) -> Bundle:
 def _sweep(call: Call, device: Device, operands: Operands) -> Bundle:
     point, linear = per_example(jnp.transpose, operands)
     if linear is None:
-        y, point = _sweeps.forward(call.route, device, point)
+        y, point = _sweeps.forward(call.route, device, point, call.sweep == "linearise")
         residuals = (point.values, point.arguments) if call.sweep == "linearise" else ()
         results = Bundle([], y, residuals)
     elif call.sweep == "direct":

@@ -30,11 +30,10 @@ from ._call import (
     execute,
     per_example,
     results_per_example,
-    tiles,
 )
 from ._invalid import check_results
 from ._route import Route
-from ._sweeps import Point, residual_rows
+from ._sweeps import Point, needs_residuals, residual_rows
 from ._varying import varying_like
 
 planning_for = jax.make_user_context(None)
@@ -151,10 +150,9 @@ def _lower(platform: str, context: Any, *arguments: Any, call: Call) -> Any:
     n_shards = getattr(axis_context, "num_devices", 1)  # absent under `shard_map`
     # XLA cannot partition a kernel, and an exported program cannot count on one.
     is_portable = n_shards > 1 or context.module_context.lowering_parameters.for_export
-    device = (
-        call.device
-        or DEVICES["gpu" if platform == "cuda" and is_portable else platform]
-    )
+    device = call.device or DEVICES[platform]
+    if is_portable and device.native is not None:
+        device = DEVICES["gpu"] if platform == "cuda" else replace(device, native=None)
 
     def program(*leaves: Array) -> list[Array]:
         return _flat(execute(call, device, call.structure.unflatten(leaves), n_shards))
@@ -186,9 +184,11 @@ def _jvp(primals: Sequence[Array], tangents: Sequence[Any], *, call: Call) -> An
     if operands.linear is not None:
         return _jvp_of_derivative(call, operands, dots)
     point, device = operands.point, call.device or default_device()
-    n_tiles, _ = tiles(call, device, point.x.shape[-2])
-    if call.sweep == "forward" and n_tiles != 1:
-        y = _bind(call, operands).rows  # tiles would not read residuals
+    is_known = not jax.export.is_symbolic_dim(point.x.size)
+    if call.sweep == "forward" and not (
+        is_known and needs_residuals(call.route, device, point.x)
+    ):
+        y = _bind(call, operands).rows
     else:
         y, point = _linearise(call, point)
     columns = tuple(c for c, dot in enumerate(dots.point.columns) if not _is_zero(dot))

@@ -1,18 +1,22 @@
 """The three sweeps over a plan. Arrays here have the examples on their last axis."""
 
+import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
 from ..compiler import Device, Plan, plan_of
-from ..compiler.native import Walk
-from . import native, xla
+from ..compiler.native import Cpu, Walk
+from . import xla
 from ._frame import Frame
 from ._residuals import n_argument_rows
 from ._route import Route
 from ._segmented import SegmentedArray
+from .native import cpu, gpu, walkable
+from .native.cpu import Port, Walker
 
 Rows = Float[Array, "rows batch"]
 
@@ -23,6 +27,7 @@ class Point(NamedTuple):
     columns: Sequence[Array]
     x: Float[Array, "inputs batch"]
     scale: Rows | None
+    """Dropout's factors, for the rows that have a rate."""
     values: Rows | None = None
     arguments: Rows | None = None
 
@@ -42,15 +47,43 @@ def _frame(route: Route, point: Point) -> Frame:
             residual_rows(route, point), (point.values, point.arguments), strict=True
         )
     )
-    scale = None if point.scale is None else SegmentedArray.of(point.scale)
+    scale = None
+    if point.scale is not None:
+        padded = jnp.pad(point.scale, ((0, 1), (0, 0)), constant_values=1)
+        scale = SegmentedArray.of(padded[route.circuit.scale_places])
     params = [SegmentedArray.of(column) for column in point.columns]
     weights = [SegmentedArray.with_zero(column) for column in point.columns]
     return Frame(point.x, params, values, arguments, scale, weights=weights)
 
 
 def plan_for(route: Route, visit: np.ndarray, device: Device) -> Plan:
-    walkable = native.walkable(route.circuit, device) if device.native else None
-    return plan_of(route.blueprint, visit, device, walkable)
+    processor = device.native
+    if processor is None or (isinstance(processor, Cpu) and not cpu.is_available()):
+        return plan_of(route.blueprint, visit, device)
+    return plan_of(route.blueprint, visit, device, walkable(route.circuit, processor))
+
+
+def _is_one_walk(plan: Plan, device: Device) -> bool:
+    """On a CPU, such a plan reads and writes the caller's arrays as they are."""
+    return (
+        isinstance(device.native, Cpu) and len(plan) == 1 and isinstance(plan[0], Walk)
+    )
+
+
+def _walker(walk: Any, device: Device, point: Point, frame: Frame) -> Walker:
+    assert isinstance(device.native, Cpu)
+    return Walker(walk, device.native, *point[:3], frame.values, frame.arguments)
+
+
+def needs_residuals(route: Route, device: Device, x: Array) -> bool:
+    """Whether derivatives gain from them. Tile by tile, it can pay to work them out again."""
+    batch = x.shape[-2]
+    if isinstance(device.native, Cpu) and _is_one_walk(
+        plan_for(route, route.needed, device), device
+    ):
+        size = math.prod(x.shape[:-1]) * route.circuit.n_rows * x.dtype.itemsize
+        return size <= device.native.most_kept_bytes
+    return tile_shape(route, device, batch)[0] == 1
 
 
 def tile_shape(route: Route, device: Device, batch: int) -> tuple[int, int]:
@@ -62,16 +95,29 @@ def tile_shape(route: Route, device: Device, batch: int) -> tuple[int, int]:
     return (count, -(-batch // (16 * count)) * 16) if is_tiled else (1, batch)
 
 
-def forward(route: Route, device: Device, point: Point) -> tuple[Rows, Point]:
-    """Definition 7: the values at the exits, and the point with all rows filled in."""
+def forward(
+    route: Route, device: Device, point: Point, keeps: bool
+) -> tuple[Rows, Point]:
+    """Definition 7: the values at the exits, and with `keeps` the point's residuals."""
     frame = _frame(route, point)
     frame.values.set(np.arange(len(point.x)), point.x)
-    for stage in plan_for(route, route.needed, device):
-        if isinstance(stage, Walk):
-            native.forward(stage, frame, device)
-        else:
-            xla.forward(stage, frame)
-    y = frame.values.read(route.exits)
+    if _is_one_walk(plan := plan_for(route, route.needed, device), device):
+        y = _walker(plan[0], device, point, frame).forward(
+            Port(route.exits, True), keeps
+        )
+    else:
+        for stage in plan:
+            if not isinstance(stage, Walk):
+                xla.forward(stage, frame)
+            elif isinstance(device.native, Cpu):
+                _walker(stage, device, point, frame).forward(
+                    Port(route.exits[:0], False), True
+                )
+            else:
+                gpu.forward(stage, frame, device)
+        y = frame.values.read(route.exits)
+    if not keeps:
+        return y, point
     return y, point._replace(
         values=frame.values.array(), arguments=frame.arguments.array()
     )
@@ -79,21 +125,29 @@ def forward(route: Route, device: Device, point: Point) -> tuple[Rows, Point]:
 
 def _derivative_frame(
     route: Route, device: Device, point: Point
-) -> tuple[Frame, np.ndarray]:
-    if point.values is None:
-        _, point = forward(route, device, point)
+) -> tuple[Plan, Frame, np.ndarray]:
+    plan = plan_for(route, route.visited, device)
+    can_recompute = _is_one_walk(plan, device) and (route.visited == route.needed).all()
+    if point.values is None and not can_recompute:
+        _, point = forward(route, device, point, keeps=True)
     frame = _frame(route, point)
     frame.local, is_input = route.local, route.entries < len(point.x)
     if not is_input.all():
         frame.d_entries = SegmentedArray(frame.values.shape, frame.values.dtype)
-    return frame, is_input
+    return plan, frame, is_input
 
 
 def direct(
     route: Route, device: Device, point: Point, dots: Sequence[Array], entry_dots: Rows
 ) -> Rows:
     """Theorem 1."""
-    frame, is_input = _derivative_frame(route, device, point)
+    plan, frame, is_input = _derivative_frame(route, device, point)
+    if _is_one_walk(plan, device):
+        entries, exits = Port(route.entries, True), Port(route.exits, True)
+        own = dict(zip(route.columns, dots, strict=True))
+        return _walker(plan[0], device, point, frame).direct(
+            entries, entry_dots, own, exits, route.local
+        )
     frame.d_params = dict(zip(route.columns, map(SegmentedArray.of, dots), strict=True))
     frame.weight_dots = dict(
         zip(route.columns, map(SegmentedArray.with_zero, dots), strict=True)
@@ -104,11 +158,13 @@ def direct(
         frame.d_entries.add(
             route.entries[~is_input], given.read(np.flatnonzero(~is_input))
         )
-    for stage in plan_for(route, route.visited, device):
-        if isinstance(stage, Walk):
-            native.direct(stage, frame, device)
-        else:
+    for stage in plan:
+        if not isinstance(stage, Walk):
             xla.direct(stage, frame)
+        elif isinstance(device.native, Cpu):
+            cpu.direct(_walker(stage, device, point, frame), frame)
+        else:
+            gpu.direct(stage, frame, device)
     return frame.d_values.read(route.exits)
 
 
@@ -116,16 +172,28 @@ def backprop(
     route: Route, device: Device, point: Point, exit_bars: Rows
 ) -> tuple[list[Array], Rows]:
     """Theorems 2 to 5."""
-    frame, is_input = _derivative_frame(route, device, point)
+    plan, frame, is_input = _derivative_frame(route, device, point)
+    if _is_one_walk(plan, device):
+        entries, exits = Port(route.entries, True), Port(route.exits, True)
+        walker = _walker(plan[0], device, point, frame)
+        found, entry_bars = walker.backprop(
+            exits, exit_bars, route.columns, entries, route.local
+        )
+        return [
+            found.get(c, jnp.zeros_like(point.columns[c])) for c in route.columns
+        ], entry_bars
     frame.d_params = {
         c: SegmentedArray(point.columns[c].shape, point.x.dtype) for c in route.columns
     }
     frame.d_values.add(route.exits, exit_bars)
-    for stage in reversed(plan_for(route, route.visited, device)):
-        if isinstance(stage, Walk):
-            native.backprop(stage, frame, device, bool(is_input.any()))
+    to_inputs = bool(is_input.any())
+    for stage in reversed(plan):
+        if not isinstance(stage, Walk):
+            xla.backprop(stage, frame, to_inputs)
+        elif isinstance(device.native, Cpu):
+            cpu.backprop(_walker(stage, device, point, frame), frame, to_inputs)
         else:
-            xla.backprop(stage, frame, bool(is_input.any()))
+            gpu.backprop(stage, frame, device, to_inputs)
     bars = [tape.array() for tape in frame.d_params.values()]
     if frame.d_entries is None:
         return bars, frame.d_values.read(route.entries)

@@ -36,17 +36,20 @@ def point_of(
     net = evolve(net, frozen=jax.lax.stop_gradient(net.frozen))
     columns = [jnp.asarray(column).astype(working) for column in net._columns()]
     x = x.reshape(math.prod(x.shape[:-1]), x.shape[-1]).astype(working)
+    circuit = net.structure.circuit
+    dropped = np.flatnonzero(circuit.dropout)
+    shape = x.shape[0], len(dropped)
     if isinstance(net.inference, Drawn):
-        scale = jnp.pad(
-            net.inference.factors.astype(working), (0, 1), constant_values=1
-        )
-        scale = jnp.broadcast_to(scale, (x.shape[0], len(scale)))
-    elif key is not None and (rates := net.dropout_rates()).any():
-        keep = np.append(1 - rates, 1).astype(working)[None]
-        scale = jr.bernoulli(key, keep, (x.shape[0], keep.size)).astype(working) / keep
+        scale = jnp.broadcast_to(net.inference.factors[dropped].astype(working), shape)
+    elif key is not None and net.dropout_rates().any():
+        keep = (1 - circuit.dropout[dropped]).astype(working)[None]
+        scale = jr.bernoulli(key, keep, shape).astype(working) / keep
     else:
         return Point(columns, x, None), dtype
-    return Point(columns, x * scale[:, : x.shape[1]], scale), dtype
+    if dropped[0] < circuit.n_input_rows:
+        padded = jnp.pad(scale, ((0, 0), (0, 1)), constant_values=1)
+        x *= padded[:, circuit.scale_places[: circuit.n_input_rows]]
+    return Point(columns, x, scale), dtype
 
 
 @partial(jit_per_structure, static_argnums=3)

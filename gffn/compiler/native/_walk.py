@@ -6,11 +6,12 @@ from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
+from jaxtyping import Bool
 
 from ...graph import Indices, Ragged, ranges
 from ...neurons import UnitTransfers
 from .._circuit import Circuit, TransferGroup, is_uniform
-from .._kinds import Routing
+from .._kinds import Family, Routing
 from .._skeleton import Skeleton
 
 
@@ -66,6 +67,30 @@ class Walk:
     def bodies(self) -> list[int | None]:
         """The families by their number in the circuit. `None` is any routing neuron."""
         return [None if n < 0 else n for n in self._body_numbers[0].tolist()]
+
+    @property
+    def families(self) -> list[Family | None]:
+        return [None if n is None else self.circuit.family(n) for n in self.bodies]
+
+    @property
+    def columns(self) -> list[tuple[int, str, int]]:
+        """The place in `bodies`, the field and the number of each column that it reads."""
+        return [
+            (body, field, column)
+            for body, number in enumerate(self.bodies)
+            if number is not None
+            for field, column in self.circuit.body_columns[number].items()
+        ]
+
+    @cached_property
+    def computes(self) -> Bool[np.ndarray, " rows"]:
+        return np.bincount(self.units.row, minlength=self.circuit.n_rows) > 0
+
+    @cached_property
+    def outer_rows(self) -> Indices:
+        """Those that it reads and does not compute."""
+        uses = np.bincount(self.units.sources.values, minlength=self.circuit.n_rows)
+        return np.flatnonzero((uses > 0) & ~self.computes)
 
     @cached_property
     def _transfer_numbers(self) -> tuple[list[TransferGroup], Ragged]:

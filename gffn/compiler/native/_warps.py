@@ -14,6 +14,7 @@ import numpy as np
 from jaxtyping import Int
 
 from ...graph import Indices, Ragged, offsets, ranges
+from ...neurons import REDUCTIONS
 from ._walk import Walk
 
 WARP, MOST_THREADS = 32, 512
@@ -36,6 +37,10 @@ class Gpu:
     """What a slot's read of a row takes of one processor, for up to four threads."""
     slot_threads: tuple[int, ...] = (1, 2, 4, 8)
     """The sizes that a slot may have."""
+
+    def most_fan_in(self, reduction: str) -> float:
+        """Slots can share only a sum."""
+        return np.inf if REDUCTIONS[reduction].partials is None else -1
 
 
 class Sums(NamedTuple):

@@ -39,6 +39,11 @@ class Buffer:
     def store(self, value: Value) -> None:
         self.code.store(value.ir, self.pointer, self._align(value.lanes))
 
+    @property
+    def address(self) -> Value:
+        bits = self.code.ptrtoint(self.pointer, type_of(np.int64))
+        return Value(self.code, bits, np.dtype(np.int64))
+
     def __getitem__(self, index: Number) -> Value:
         return (self + index).load()
 
@@ -78,6 +83,11 @@ class Code(ir.IRBuilder):
     def value(self, number: Number, dtype: DTypeLike = np.int32) -> Value:
         return number if isinstance(number, Value) else constant(self, number, dtype)
 
+    def at(self, address: Value, dtype: DTypeLike) -> Buffer:
+        return Buffer(
+            self, self.inttoptr(address.ir, ir.PointerType()), np.dtype(dtype)
+        )
+
     def table(self, entries: np.ndarray) -> Buffer:
         kind = ir.ArrayType(type_of(entries.dtype), len(entries))
         table = ir.GlobalVariable(
@@ -96,6 +106,10 @@ class Code(ir.IRBuilder):
 
     def when(self, condition: Value) -> Any:
         return self.if_then(condition.ir)
+
+    def either(self, condition: Value) -> Any:
+        """Gives two contexts: for when the condition holds, and for when it does not."""
+        return self.if_else(condition.ir)
 
     @contextmanager
     def repeat(self, condition: Callable[[], Value]) -> Iterator[None]:

@@ -1,9 +1,9 @@
 """What happens at one edge or one unit in each sweep, whatever the loops around it."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import NamedTuple, Protocol
 
-from ._code import Buffer, Code
+from ._code import Buffer, Code, Variable
 from ._rules import Rules, TransferRules
 from ._values import Value
 
@@ -91,26 +91,28 @@ class Local:
     def _dropped(self, unit: Unit, value: Value) -> Value:
         return value * self.rows["scale"][unit.row] if "scale" in self.rows else value
 
+    def _by_transfer(
+        self, unit: Unit, emit: Callable[[TransferRules], list[Value]]
+    ) -> Value:
+        transfers = self.rules.transfers
+        return self.code.choose(unit.transfer, transfers, emit, self.zero.lanes)[0]
+
     def slope(self, unit: Unit) -> Value:
         """The derivative of the row's value by the transfer function's argument."""
+        y = Variable(self.rows["values"][unit.row])
+        if "scale" in self.rows:  # dropout has overwritten the transfer's value
+            with self.code.when(self.rows["scale"][unit.row].differs(1).any()):
+                z = self._argument(unit, self._total(unit))
+                y.value = self._by_transfer(unit, lambda own: own.function(z))
         z = self._argument(unit, self._total(unit))
-        # Dropout overwrites the transfer's value.
-        y = None if "scale" in self.rows else self.rows["values"][unit.row]
-
-        def emit(transfer: TransferRules) -> list[Value]:
-            return transfer.slope(z, transfer.function(z)[0] if y is None else y)
-
-        (slope,) = self.code.choose(unit.transfer, self.rules.transfers, emit, z.lanes)
+        slope = self._by_transfer(unit, lambda own: own.slope(z, y.value))
         return self._dropped(unit, slope)
 
     def finish_forward(self, unit: Unit, total: Value) -> None:
         if "arguments" in self.rows:
             self.rows["arguments"][unit.row] = total
         z = self._argument(unit, total)
-        transfers = self.rules.transfers
-        (y,) = self.code.choose(
-            unit.transfer, transfers, lambda t: t.function(z), z.lanes
-        )
+        y = self._by_transfer(unit, lambda own: own.function(z))
         self.rows["values"][unit.row] = self._dropped(unit, y)
 
     def finish_direct(self, unit: Unit, total_dot: Value) -> None:

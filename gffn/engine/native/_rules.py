@@ -11,12 +11,11 @@ from jaxtyping import Array, Bool
 
 from ...compiler import (
     Circuit,
-    Device,
     Family,
     General,
     TransferGroup,
 )
-from ...compiler.native import Walk, unit_transfers
+from ...compiler.native import Cpu, Gpu, Walk, unit_transfers
 from ...neurons import REDUCTIONS, Transfer, evolve
 from .._combine import combine, combine_partials
 from ._translate import Formula, Untranslatable
@@ -34,6 +33,10 @@ class BodyRules(NamedTuple):
     term_partials: Formula
     combine: Formula
     combine_partials: Formula
+
+    @property
+    def is_sum(self) -> bool:
+        return REDUCTIONS[self.reduction].partials is None
 
 
 class TransferRules(NamedTuple):
@@ -100,14 +103,13 @@ def _transfer_rules(group: TransferGroup, dtype: np.dtype) -> TransferRules:
 
 
 def rules_of(walk: Walk, dtype: np.dtype) -> Rules:
-    families = [None if n is None else walk.circuit.family(n) for n in walk.bodies]
     return Rules(
-        tuple(_body_rules(family, dtype) for family in families),
+        tuple(_body_rules(family, dtype) for family in walk.families),
         tuple(_transfer_rules(group, dtype) for group in walk.transfers),
     )
 
 
-def walkable(circuit: Circuit, device: Device) -> Bool[np.ndarray, " atoms"]:
+def walkable(circuit: Circuit, processor: Cpu | Gpu) -> Bool[np.ndarray, " atoms"]:
     """The atoms for which there is native code."""
 
     def translates(rules: Callable, owner: object) -> bool:
@@ -117,18 +119,19 @@ def walkable(circuit: Circuit, device: Device) -> Bool[np.ndarray, " atoms"]:
             return False
         return True
 
-    def has_code(number: int) -> bool:
-        if isinstance(circuit.bodies[number], General):
-            return False
+    def most_fan_in(number: int) -> float:
         family = circuit.family(number)
-        is_sum = family is None or REDUCTIONS[family.neuron.reduction].partials is None
-        return is_sum and translates(_body_rules, family)
+        if isinstance(circuit.bodies[number], General) or not translates(
+            _body_rules, family
+        ):
+            return -1
+        return processor.most_fan_in(family.neuron.reduction if family else "sum")
 
-    bodies = np.array([*map(has_code, range(len(circuit.bodies)))])
+    bodies = np.array([*map(most_fan_in, range(len(circuit.bodies)))])
     transfers = np.array(
         [
             all(translates(_transfer_rules, own) for own in unit_transfers(group))
             for group in circuit.transfers
         ]
     )
-    return bodies[circuit.body_of] & transfers[circuit.transfer_of]
+    return (circuit.fan_in <= bodies[circuit.body_of]) & transfers[circuit.transfer_of]

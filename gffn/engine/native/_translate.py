@@ -40,7 +40,7 @@ def _power(x: Value, y: int) -> Value:
     return root * root * x if y % 2 else root * root
 
 
-_max, _min = partial(_extreme, at_least), partial(_extreme, at_most)
+maximum, minimum = partial(_extreme, at_least), partial(_extreme, at_most)
 _PLAIN: dict[str, Callable[..., Value]] = {
     **{name: getattr(operator, name) for name in ["add", "sub", "mul", "neg", "abs"]},
     **{name: getattr(operator, name) for name in ["lt", "le", "gt", "ge", "xor"]},
@@ -56,9 +56,9 @@ _PLAIN: dict[str, Callable[..., Value]] = {
     "not": operator.invert,
     "eq": Value.equals,
     "ne": Value.differs,
-    "max": _max,
-    "min": _min,
-    "clamp": lambda low, x, high: _min(_max(x, low), high),
+    "max": maximum,
+    "min": minimum,
+    "clamp": lambda low, x, high: minimum(maximum(x, low), high),
     "sign": _sign,
     "select_n": _select,
     "square": lambda x: x * x,
@@ -135,9 +135,7 @@ class Formula:
     jaxpr: Any
 
     @staticmethod
-    def of(
-        function: Callable, count: int, dtype: DTypeLike, width: int = 1
-    ) -> "Formula":
+    def of(function: Callable, count: int, dtype: DTypeLike, width: int = 1) -> Formula:
         """`function` gets `count` vectors of `width`, and must treat the entries apart."""
 
         def typed(*arguments: jax.Array) -> list[jax.Array]:

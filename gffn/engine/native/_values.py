@@ -27,7 +27,7 @@ def type_of(dtype: DTypeLike, lanes: int = 1) -> Any:
 
 
 def _binary(on_floats: str, on_integers: str, swap: bool = False) -> Callable:
-    def operator(self: "Value", other: "Number") -> "Value":
+    def operator(self: Value, other: Number) -> Value:
         a, b = alike(self, other)[:: -1 if swap else 1]
         if self.dtype.kind == "f":
             emit = getattr(self.builder, on_floats)
@@ -38,7 +38,7 @@ def _binary(on_floats: str, on_integers: str, swap: bool = False) -> Callable:
 
 
 def _comparison(sign: str) -> Callable:
-    def operator(self: "Value", other: "Number") -> "Value":
+    def operator(self: Value, other: Number) -> Value:
         (a, b), builder = alike(self, other), self.builder
         if self.dtype.kind != "f":
             compare = builder.icmp_unsigned if a.dtype == bool else builder.icmp_signed
@@ -70,14 +70,14 @@ class Value:
     __lt__, __le__, __gt__, __ge__ = map(_comparison, ["<", "<=", ">", ">="])
     equals, differs = map(_comparison, ["==", "!="])
 
-    def __neg__(self) -> "Value":
+    def __neg__(self) -> Value:
         negate = self.builder.fneg if self.dtype.kind == "f" else self.builder.neg
         return self.holding(negate(self.ir))
 
-    def __invert__(self) -> "Value":
+    def __invert__(self) -> Value:
         return self ^ (True if self.dtype == bool else -1)
 
-    def __abs__(self) -> "Value":
+    def __abs__(self) -> Value:
         if self.dtype.kind == "f":
             return intrinsic("fabs", self)
         return where(self < 0, -self, self)
@@ -85,7 +85,7 @@ class Value:
     def __bool__(self) -> bool:
         raise TypeError("A value is known only when its code runs; use `Code.when`.")
 
-    def __getitem__(self, lane: int) -> "Value":
+    def __getitem__(self, lane: int) -> Value:
         if self.lanes == 1:
             return self
         return self.holding(self.builder.extract_element(self.ir, _index(lane)))
@@ -97,16 +97,16 @@ class Value:
     def lanes(self) -> int:
         return getattr(self.ir.type, "count", 1)
 
-    def holding(self, value: Any, dtype: DTypeLike | None = None) -> "Value":
+    def holding(self, value: Any, dtype: DTypeLike | None = None) -> Value:
         return Value(
             self.builder, value, self.dtype if dtype is None else np.dtype(dtype)
         )
 
-    def full(self, number: float) -> "Value":
+    def full(self, number: float) -> Value:
         """A constant of the same type."""
         return constant(self.builder, number, self.dtype).spread(self.lanes)
 
-    def spread(self, lanes: int) -> "Value":
+    def spread(self, lanes: int) -> Value:
         """A scalar in every lane."""
         if self.lanes == lanes:
             return self
@@ -115,7 +115,7 @@ class Value:
         first = self.holding(self.builder.insert_element(vector, self.ir, _index(0)))
         return shuffle(first, first, [0] * lanes)
 
-    def astype(self, dtype: DTypeLike) -> "Value":
+    def astype(self, dtype: DTypeLike) -> Value:
         old, new = self.dtype, np.dtype(dtype)
         if old == new:
             return self
@@ -133,13 +133,15 @@ class Value:
         emit = getattr(self.builder, cast)
         return self.holding(emit(self.ir, type_of(new, self.lanes)), new)
 
-    def view(self, kind: str) -> "Value":
+    def view(self, kind: str) -> Value:
         """The same bits as an integer, `"i"`, or as a float, `"f"`."""
         dtype = np.dtype(f"{kind}{self.dtype.itemsize}")
         bits = self.builder.bitcast(self.ir, type_of(dtype, self.lanes))
         return self.holding(bits, dtype)
 
-    def any(self) -> "Value":
+    def any(self) -> Value:
+        if self.lanes == 1:
+            return self
         bits = self.builder.bitcast(self.ir, ir.IntType(self.lanes))
         return self.holding(self.builder.icmp_unsigned("!=", bits, bits.type(0)))
 
@@ -199,11 +201,45 @@ def stack(scalars: list[Value]) -> Value:
 
 
 def fold(x: Value, lanes: int = 1) -> Value:
-    """Adds a vector's halves to each other until it has so many lanes."""
-    while x.lanes > lanes:
-        half = x.lanes // 2
-        x = shuffle(x, x, [*range(half)]) + shuffle(x, x, [*range(half, x.lanes)])
-    return x
+    """Adds up a vector's pieces of so many lanes, in a chain that products fuse into."""
+    if x.lanes == lanes:
+        return x
+    first, *others = (
+        shuffle(x, x, [*range(start, start + lanes)])
+        for start in range(0, x.lanes, lanes)
+    )
+    return sum(others, first)
+
+
+def _exchange(a: Value, b: Value, distance: int) -> tuple[Value, Value]:
+    """Swaps the lanes of `a` that have the bit `distance` with those of `b` that lack it."""
+    n = a.lanes
+    low = [n + i - distance if i & distance else i for i in range(n)]
+    high = [n + i if i & distance else i + distance for i in range(n)]
+    return shuffle(a, b, low), shuffle(a, b, high)
+
+
+def transposed(rows: list[Value]) -> list[Value]:
+    """Of a square. Each round swaps one bit of the row's number with that of the lane's."""
+    rows = [*rows]
+    for distance in (1 << bit for bit in range(len(rows).bit_length() - 1)):
+        for i in (i for i in range(len(rows)) if not i & distance):
+            rows[i], rows[i + distance] = _exchange(
+                rows[i], rows[i + distance], distance
+            )
+    return rows
+
+
+def row_sums(rows: list[Value]) -> Value:
+    """The sum of `transposed(rows)`, which can add each pair as soon as it has met."""
+    distance = 1
+    while len(rows) > 1:
+        pairs = (
+            _exchange(a, b, distance)
+            for a, b in zip(rows[::2], rows[1::2], strict=True)
+        )
+        rows, distance = [a + b for a, b in pairs], 2 * distance
+    return rows[0]
 
 
 def call(builder: Any, name: str, result: Any, *arguments: Any) -> Any:

@@ -1,6 +1,6 @@
 """Runs a walk on a GPU: hands the frame's arrays and the walk's tables to the kernels."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -8,13 +8,13 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from ...compiler import Device
-from ...compiler.native import Walk, warps
-from .._frame import Frame
-from . import _gpu_kernels as kernels
-from ._local import field_name
+from ....compiler import Device
+from ....compiler.native import Gpu, Walk, warps
+from ..._frame import Frame
+from .._local import field_name
+from .._rules import rules_of
+from . import _kernels as kernels
 from ._ptx import Kernel, launch
-from ._rules import rules_of
 
 # The rows that a level reads for so many examples stay in the second-level cache.
 _PIECE = 1024
@@ -28,13 +28,6 @@ def _lanes(frame: Frame) -> int:
     )
 
 
-def _columns(walk: Walk) -> Iterator[tuple[int, str, int]]:
-    for body, number in enumerate(walk.bodies):
-        if number is not None:
-            for field, column in walk.circuit.body_columns[number].items():
-                yield body, field, column
-
-
 def _point(walk: Walk, frame: Frame) -> dict[str, Any]:
     """What every kernel may read."""
     units = walk.units
@@ -42,7 +35,7 @@ def _point(walk: Walk, frame: Frame) -> dict[str, Any]:
     own = units.body, units.transfer, units.place, units.sources.lengths
     table[units.row - units.row[0]] = np.stack(own, 1)
     tapes = {"values": frame.values, "arguments": frame.arguments, "scale": frame.scale}
-    tapes |= {field_name("param", *own): frame.params[c] for *own, c in _columns(walk)}
+    tapes |= {field_name("param", *own): frame.params[c] for *own, c in walk.columns}
     arrays = {name: tape.array() for name, tape in tapes.items() if tape is not None}
     if not len(arrays["arguments"]):
         del arrays["arguments"]
@@ -65,7 +58,7 @@ def _sweep(
     read: dict[str, Any],
     written: dict[str, Any],
 ) -> dict[str, Array]:
-    assert device.native is not None
+    assert isinstance(device.native, Gpu)
     batch, lanes = frame.values.shape[1], _lanes(frame)
     kernel = Kernel(
         write, (rules_of(walk, np.dtype(frame.values.dtype)), lanes, *settings)
@@ -90,7 +83,7 @@ def forward(walk: Walk, frame: Frame, device: Device) -> None:
 def direct(walk: Walk, frame: Frame, device: Device) -> None:
     sums = warps.forward_sums(walk)
     read = _point(walk, frame) | _edges(walk, sums)
-    for *own, column in _columns(walk):
+    for *own, column in walk.columns:
         if column in frame.d_params:
             read[field_name("dot", *own)] = frame.d_params[column].array()
     if frame.d_entries is not None:
@@ -126,7 +119,7 @@ def _parameter_bars(walk: Walk, frame: Frame, read: dict[str, Any]) -> None:
     )
     columns = {
         field_name("bar", *own): column
-        for *own, column in _columns(walk)
+        for *own, column in walk.columns
         if column in frame.d_params and circuit.columns[column].size
     }
     if not columns or not batch:

@@ -3,20 +3,20 @@
 import json
 import math
 from collections.abc import Callable, Mapping
-from functools import lru_cache, partial
+from functools import lru_cache
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.custom_batching import custom_vmap
 from jaxtyping import Array
 from llvmlite import ir
 
-from ...compiler.native import warps
-from ._code import Buffer, Code
-from ._llvm import optimised, target_machine
-from ._values import Number, Value, call, stack
+from ....compiler.native import warps
+from .._code import Buffer, Code
+from .._llvm import optimised, target_machine
+from .._members import over_members
+from .._values import Number, Value, call, stack
 
 _TRIPLE = "nvptx64-nvidia-cuda"
 # The oldest that CUDA 13 supports. The driver compiles for the GPU that it has.
@@ -157,9 +157,7 @@ def launch(
     }
     given = {**read, **updated}
 
-    @custom_vmap
     def on_members(arrays: list[Array]) -> list[Array]:
-        """Each array has a first axis over the members, or of length 1."""
         members = max(map(len, arrays))
         for i in range(len(read), len(arrays)):
             arrays[i] = jnp.broadcast_to(arrays[i], (members, *arrays[i].shape[1:]))
@@ -178,23 +176,4 @@ def launch(
             kernel, arguments, members * blocks, threads, operands, results, aliases
         )
 
-    on_members.def_vmap(partial(_join_members, on_members))
-    results = on_members([jnp.asarray(array)[None] for array in given.values()])
-    return {name: array[0] for name, array in zip(written, results, strict=True)}
-
-
-def _join_members(
-    on_members: Callable, size: int, is_mapped: list[list[bool]], arrays: list[Array]
-) -> tuple[list[Array], list[bool]]:
-    arrays = [
-        a if own else a[None] for a, own in zip(arrays, is_mapped[0], strict=True)
-    ]
-    shape = size, max(array.shape[1] for array in arrays)
-
-    def joined(array: Array) -> Array:
-        if array.shape[:2] != (1, 1):
-            array = jnp.broadcast_to(array, (*shape, *array.shape[2:]))
-        return jax.lax.collapse(array, 0, 2)
-
-    results = on_members([*map(joined, arrays)])
-    return [a.reshape(*shape, *a.shape[1:]) for a in results], [True] * len(results)
+    return dict(zip(written, over_members(on_members, [*given.values()]), strict=True))

@@ -5,12 +5,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ...compiler.native import warps
-from ._code import Buffer, Variable
-from ._local import Local, Unit, field_name
+from ....compiler.native import warps
+from .._code import Buffer, Variable
+from .._local import Local, Unit, field_name
+from .._rules import Rules
+from .._values import Value, at_most, fold, where
 from ._ptx import Thread
-from ._rules import Rules
-from ._values import Value, at_most, fold, where
 
 _ROWS = "values", "arguments", "scale", "d_values", "d_entries", "total_bars"
 

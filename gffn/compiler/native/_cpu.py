@@ -1,0 +1,48 @@
+"""What the scheduler assumes of a CPU. Work is counted in edges times examples."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from ._walk import Walk
+
+_EDGES_PER_UNIT = 8
+"""A unit's transfer function and bookkeeping, as edges."""
+
+
+@dataclass(frozen=True)
+class Cpu:
+    target: tuple[str, str, str] | None = None
+    """LLVM's triple, processor and features; by default this machine's."""
+    vector_bytes: int | None = None
+    """Of a register; by default the target's."""
+    most_registers: int = 8
+    """In a row of a tile."""
+    shared_work: int = 2**19
+    """The least that repays waking another thread."""
+    most_kept_bytes: int = 2**24
+    """Above this, residuals take longer to page in than the forward sweep to repeat."""
+    most_tile_bytes: int = 2**26
+
+    def most_fan_in(self, reduction: str) -> float:
+        """A median compares all pairs of terms, which a sort beats in the end."""
+        return 1024 if reduction == "median" else np.inf
+
+    def work(self, walk: Walk, batch: int) -> int:
+        """In thousandths of `shared_work`. A lone example takes as long as a register."""
+        units = walk.units
+        edges = len(units.sources.values) + _EDGES_PER_UNIT * len(units.row)
+        return min(1000 * edges * max(batch, 16) // self.shared_work, 2**30)
+
+    def tile(
+        self, walk: Walk, batch: int, itemsize: int, lanes: int, cores: int
+    ) -> int:
+        """A long tile spreads the cost of reading the tables over more examples."""
+        threads = max(min(cores, self.work(walk, batch) // 1000), 1)
+        fits = self.most_tile_bytes // (walk.circuit.n_rows * itemsize)
+        most = min(
+            self.most_registers * lanes, max(min(batch // threads, fits), 8), batch
+        )
+        sizes = 2 ** np.arange(most.bit_length())
+        turns = -(-batch // (sizes * threads))
+        return int(sizes[np.argmin(turns * (np.maximum(sizes, lanes) + 2 * lanes))])

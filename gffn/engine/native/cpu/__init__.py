@@ -1,0 +1,7 @@
+"""Walks on CPUs."""
+
+from ._compile import is_available as is_available
+from ._stage import backprop as backprop
+from ._stage import direct as direct
+from ._sweeps import Port as Port
+from ._sweeps import Walker as Walker

@@ -1,0 +1,173 @@
+"""Compiles a kernel for this processor, and has XLA call it."""
+
+import ctypes
+import hashlib
+import math
+import os
+import threading
+import warnings
+from collections.abc import Callable, Mapping
+from functools import cache, lru_cache
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jaxtyping import Array
+from llvmlite import binding, ir
+
+from .._code import Buffer, Code
+from .._llvm import optimised, target_machine
+from .._members import over_members
+from .._values import Value, where
+from . import _ffi, _threads
+from ._threads import Needs, address_of, call_named, define, finish
+
+
+class Job(NamedTuple):
+    """What a kernel's code knows of its share of a call. Addresses are in bytes."""
+
+    code: Code
+    buffers: dict[str, Buffer]
+    """The member's operands and results."""
+    parts: Value
+
+
+class Kernel(NamedTuple):
+    """`run(job, part, scratch, sums, settings)` writes the code for some tiles, and
+    `collect(job, sums, stride, settings)` that which follows a member's last.
+    """
+
+    run: Callable[..., None]
+    collect: Callable[..., None] | None
+    settings: Any
+
+
+type Signature = tuple[tuple[str, np.dtype], ...]
+
+
+class Target(NamedTuple):
+    triple: str
+    processor: str
+    features: str
+
+    @property
+    def vector_bytes(self) -> int:
+        features = self.features.split(",")
+        return 64 if "+avx512f" in features else 32 if "+avx2" in features else 16
+
+
+@cache
+def host() -> Target:
+    features = binding.get_host_cpu_features().flatten()
+    return Target(binding.get_process_triple(), binding.get_host_cpu_name(), features)
+
+
+@cache
+def is_available() -> bool:
+    """Whether this process can run native code. If not, XLA does all the work."""
+    try:
+        if os.name != "posix":
+            raise OSError("it needs Linux or macOS")
+        if (version := _ffi.installed_version()) != _ffi.VERSION:
+            raise OSError(f"it does not know version {version} of XLA's FFI")
+        binding.check_jit_execution()
+    except OSError as error:
+        warnings.warn(
+            f"gffn's native code is off, so irregular graphs run slower: {error}.",
+            stacklevel=1,
+        )
+        return False
+    return True
+
+
+def source(kernel: Kernel, operands: Signature, results: Signature) -> ir.Module:
+    module = ir.Module()
+    for name, count, write in ("run", 6, kernel.run), ("collect", 5, kernel.collect):
+        code, (address, member, parts, *others) = define(module, name, count)
+        frame, buffers = _ffi.Struct.at("CallFrame", address), {}
+        for side, signature in ("args", operands), ("rets", results):
+            for index, (own, dtype) in enumerate(signature):
+                data, members, size = _ffi.buffer_of(frame, side, index)
+                buffers[own] = code.at(data, dtype) + where(
+                    members > 1, member * size, 0
+                )
+        if write is not None:
+            write(Job(code, buffers, parts), *others, kernel.settings)
+        finish(code)
+        code.function.linkage = "internal"
+    code, (address,) = define(module, "handler", 1)
+    own = (address_of(code, name) for name in ("run", "collect"))
+    finish(code, call_named(code, "dispatch", address, *own))
+    return module
+
+
+def _machine(target: Target) -> binding.TargetMachine:
+    return target_machine(*target)
+
+
+_lock = threading.Lock()
+_registered: set[str] = set()
+
+
+@cache
+def _engine(target: Target) -> binding.ExecutionEngine:
+    """Holds all machine code until the process ends, as XLA's table of handlers does."""
+    machine = _machine(target)
+    return binding.create_mcjit_compiler(
+        optimised(str(_threads.source()), machine), machine
+    )
+
+
+@lru_cache(maxsize=1024)
+def _handler(
+    kernel: Kernel, operands: Signature, results: Signature, target: Target
+) -> str:
+    """The name under which XLA finds it. As a digest of the code, it means the same in
+    any process that loads a program from JAX's persistent cache.
+    """
+    text = str(source(kernel, operands, results))
+    name = f"gffn_{hashlib.sha256(repr((text, target)).encode()).hexdigest()[:32]}"
+    with _lock:
+        if name not in _registered:
+            engine = _engine(target)
+            engine.add_module(
+                optimised(text.replace('@"handler"', f"@{name}"), _machine(target))
+            )
+            engine.finalize_object()
+            handler = ctypes.CFUNCTYPE(None)(engine.get_function_address(name))
+            jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(handler), "cpu")
+            _registered.add(name)
+    return name
+
+
+def launch(
+    kernel: Kernel,
+    target: Target,
+    needs: Needs,
+    operands: Mapping[str, Array | np.ndarray],
+    results: Mapping[str, jax.ShapeDtypeStruct],
+) -> dict[str, Array]:
+    operands = {"needs": np.array(needs, np.int32), **operands}
+    signatures = (
+        tuple((name, np.dtype(a.dtype)) for name, a in own.items())
+        for own in (operands, results)
+    )
+    name = _handler(kernel, *signatures, target)
+
+    def on_members(arrays: list[Array]) -> list[Array]:
+        lengths = {len(array) for array in arrays}
+        members = 0 if 0 in lengths else max(lengths)
+        shapes = [
+            jax.ShapeDtypeStruct((members, r.size), r.dtype) for r in results.values()
+        ]
+        if not members:
+            return [jax.numpy.zeros_like(shape) for shape in shapes]
+        flat = (
+            array.reshape(len(array), math.prod(array.shape[1:])) for array in arrays
+        )
+        return [*jax.ffi.ffi_call(name, shapes)(*flat)]
+
+    found = over_members(on_members, [*operands.values()])
+    return {
+        k: a.reshape(r.shape) for (k, r), a in zip(results.items(), found, strict=True)
+    }
