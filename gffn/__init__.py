@@ -20,14 +20,6 @@ from .derivatives import sensitivities as sensitivities
 from .derivatives import vjp as vjp
 from .intake import between as between
 from .intake import merge_repeated as merge_repeated
-from .io import from_networkx as from_networkx
-from .io import load as load
-from .io import read_edges as read_edges
-from .io import read_neat as read_neat
-from .io import read_wann as read_wann
-from .io import save as save
-from .io import to_networkx as to_networkx
-from .io import write_neat as write_neat
 from .network import Network as Network
 from .network import NodeValues as NodeValues
 from .neurons import RBF as RBF
@@ -52,12 +44,20 @@ from .neurons import Softmax as Softmax
 from .neurons import Transfer as Transfer
 from .neurons import VectorThreshold as VectorThreshold
 from .neurons import Wavelet as Wavelet
-from .train import FitResult as FitResult
-from .train import History as History
-from .train import LevenbergMarquardt as LevenbergMarquardt
-from .train import Stop as Stop
-from .train import carry_state as carry_state
-from .train import fit as fit
-from .train import uncertainty as uncertainty
-from .viz import draw as draw
-from .viz import plot_history as plot_history
+lazy from .io import from_networkx as from_networkx
+lazy from .io import load as load
+lazy from .io import read_edges as read_edges
+lazy from .io import read_neat as read_neat
+lazy from .io import read_wann as read_wann
+lazy from .io import save as save
+lazy from .io import to_networkx as to_networkx
+lazy from .io import write_neat as write_neat
+lazy from .train import FitResult as FitResult
+lazy from .train import History as History
+lazy from .train import LevenbergMarquardt as LevenbergMarquardt
+lazy from .train import Stop as Stop
+lazy from .train import carry_state as carry_state
+lazy from .train import fit as fit
+lazy from .train import uncertainty as uncertainty
+lazy from .viz import draw as draw
+lazy from .viz import plot_history as plot_history

@@ -113,7 +113,9 @@ def _rule_errors(net: Network, rng: np.random.Generator) -> dict[str, float]:
         found = [y, y_dot, net_bar.flat_params(), x_bar]
         wanted = expected(w, x, w_dot, x_dot, y_bar)
     names = "outputs", "direct method", *(f"back-propagation to {to}" for to in "wx")
-    return dict(zip(names, map(_relative_error, found, wanted), strict=True))
+    return dict(
+        zip(names, map(_relative_error, found, wanted, strict=True), strict=True)
+    )
 
 
 def _relative_error(found: Array, wanted: Array) -> float:

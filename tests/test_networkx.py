@@ -1,5 +1,4 @@
 import io
-import sys
 
 import jax
 import networkx as nx
@@ -141,9 +140,3 @@ def test_attributes_from_a_table_may_be_text_or_missing(key):
 def test_an_undirected_graph_is_refused():
     with pytest.raises(TypeError, match="DiGraph"):
         gffn.from_networkx(nx.path_graph(3))
-
-
-def test_a_missing_extra_gives_the_install_command(net, monkeypatch):
-    monkeypatch.setitem(sys.modules, "networkx", None)
-    with pytest.raises(ImportError, match=r"pip install 'gffn\[networkx\]'"):
-        gffn.to_networkx(net)

@@ -1,5 +1,6 @@
 """What importing gffn does, and which of its rooms may import which."""
 
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -18,24 +19,46 @@ def test_imports_point_down():
     run("import sys, importlinter.cli as c; sys.exit(c.lint_imports(no_cache=True))")
 
 
-def test_importing_changes_no_setting_and_loads_no_extra():
+def test_importing_changes_no_setting_and_loads_only_what_equinox_does():
     run(
         """
-import sys, equinox, jax, optax
+import sys, equinox, jax
 before, loaded = dict(jax.config.values), set(sys.modules)
 import gffn
 assert dict(jax.config.values) == before
-heavy = {"pandas", "matplotlib", "networkx", "tqdm"} & (set(sys.modules) - loaded)
-assert not heavy, heavy
+added = {name.partition(".")[0] for name in sys.modules.keys() - loaded}
+others = added - sys.stdlib_module_names - {"gffn", "jax", "llvmlite", "numpy"}
+assert not others, others
+assert callable(gffn.viz.html)
 """
     )
 
 
-def test_one_file_uses_jaxs_interpreters_and_none_its_internals():
-    sources = {
-        path.name: path.read_text("utf-8") for path in (ROOT / "gffn").rglob("_*.py")
-    }
-    assert [name for name, text in sources.items() if "jax.interpreters" in text] == [
-        "_primitive.py"
+def test_a_missing_extra_gives_the_install_command():
+    run(
+        r"""
+import sys, gffn, pytest
+sys.modules.update(matplotlib=None, networkx=None)
+net = gffn.Network({"x": 1}, {"y": (gffn.Add(), ["x"])})
+with pytest.raises(ImportError, match=r"pip install 'gffn\[networkx\]'"):
+    gffn.to_networkx(net)
+with pytest.raises(ImportError, match="pip install matplotlib"):
+    gffn.draw(net)
+assert "<svg" in net._repr_html_()
+"""
+    )
+
+
+def files_with(pattern):
+    return [
+        path.relative_to(ROOT).as_posix()
+        for path in sorted((ROOT / "gffn").rglob("*.py"))
+        if re.search(pattern, path.read_text("utf-8"))
     ]
-    assert not [name for name, text in sources.items() if "jax._src" in text]
+
+
+def test_one_file_uses_jaxs_interpreters_and_none_its_internals():
+    assert files_with(r"jax(\.| import .*)interpreters") == [
+        "gffn/engine/_primitive.py"
+    ]
+    assert not files_with(r"jax(\.| import .*)_src")

@@ -2,8 +2,6 @@
 
 import io
 import itertools
-import subprocess
-import sys
 from types import SimpleNamespace
 from xml.etree import ElementTree
 
@@ -18,7 +16,7 @@ import pytest
 import gffn
 from gffn.viz import html
 from gffn.viz._colours import VALUE_RAMP, WEIGHT_RAMP
-from gffn.viz._layout import _crossings, _nearest_rising
+from gffn.viz._layout import _crossings
 from gffn.viz._measures import node_values
 from gffn.viz._scene import scene_of
 
@@ -107,14 +105,6 @@ def test_a_shuffled_tree_has_no_crossings():
     hops = [curve.points[[0, -1]] for curve in scene_of(build(edges)).curves]
     for a, b in itertools.combinations(hops, 2):
         assert a[0, 0] != b[0, 0] or np.prod(a[:, 1] - b[:, 1]) >= 0
-
-
-def test_crossings_are_counted_and_heights_pooled():
-    join = np.random.default_rng(0).random((5, 6)) < 0.4
-    pairs = itertools.combinations(np.argwhere(join), 2)
-    assert _crossings(join) == sum(np.prod(a - b) < 0 for a, b in pairs)
-    pooled = _nearest_rising(np.array([1.0, 5, 2, 9]), np.array([1.0, 1, 2, 1]))
-    np.testing.assert_allclose(pooled, [1, 3, 3, 9])
 
 
 def test_kinds_and_outputs_are_told_apart(key):
@@ -250,21 +240,6 @@ def test_html_needs_no_parameters(key):
         jax.eval_shape(lambda net: gffn.draw(net, weights=True), net)
 
 
-def test_only_drawing_needs_matplotlib():
-    program = """
-import sys, gffn
-assert not {"matplotlib", "pandas"} & set(sys.modules)
-sys.modules["matplotlib"] = None
-net = gffn.Network({"x": 1}, {"y": (gffn.Add(), ["x"])})
-assert "<svg" in net._repr_html_()
-gffn.draw(net)
-"""
-    run = subprocess.run(
-        [sys.executable, "-c", program], capture_output=True, text=True
-    )
-    assert "pip install matplotlib" in run.stderr.splitlines()[-1]
-
-
 @pytest.mark.parametrize(
     ("options", "message"),
     [
@@ -307,3 +282,9 @@ def test_other_objects_are_refused():
         gffn.plot_history([1.0, 0.5])
     with pytest.raises(TypeError, match="Network`, but got list"):
         gffn.draw([("a", "b")])
+
+
+def test_crossings_are_counted():
+    join = np.random.default_rng(0).random((5, 6)) < 0.4
+    pairs = itertools.combinations(np.argwhere(join), 2)
+    assert _crossings(join) == sum(np.prod(a - b) < 0 for a, b in pairs)

@@ -13,11 +13,8 @@ jobs:
     runs-on: ubuntu-latest
     timeout-minutes: 40
     steps:
-      - uses: actions/checkout@v4
-      - uses: actions/setup-python@v5
+      - uses: actions/checkout@v7
+      - uses: actions/setup-python@v7
         with:
-          # The last one becomes `python3`; the other gets the newest JAX.
-          python-version: |
-            3.12
-            3.11
+          python-version-file: .python-version
       - run: bash .ci/run

@@ -19,7 +19,7 @@ class Blueprint:
 
     graph: Graph
     input_shapes: tuple[Shape, ...]
-    kinds: "tuple[Kind | Blueprint, ...]"
+    kinds: tuple[Kind | Blueprint, ...]
     """Distinct, in order of first use."""
     kind_of: Indices
     """For each node, its place in `kinds`."""
@@ -76,7 +76,7 @@ class Blueprint:
 
     name = "Network"
 
-    def kind_at(self, vertex: int) -> "Kind | Blueprint":
+    def kind_at(self, vertex: int) -> Kind | Blueprint:
         return self.kinds[self.kind_of[vertex - self.graph.n_inputs]]
 
     def shape_at(self, vertex: int) -> Shape:
@@ -123,7 +123,7 @@ class Blueprint:
             found.append((self.param_starts[vertices + 1, None] + from_end).ravel())
         return np.concatenate(found)
 
-    def without_dropout(self) -> "Blueprint":
+    def without_dropout(self) -> Blueprint:
         kinds, place = distinct(kind.without_dropout() for kind in self.kinds)
         return replace(
             self,
@@ -132,7 +132,7 @@ class Blueprint:
             dropout=np.zeros_like(self.dropout),
         )
 
-    def by_kind(self) -> "list[tuple[Kind | Blueprint, Indices]]":
+    def by_kind(self) -> list[tuple[Kind | Blueprint, Indices]]:
         vertices = self.graph.n_inputs + np.arange(len(self.kind_of))
         members = Ragged.grouped(self.kind_of, vertices, len(self.kinds))
         return [(kind, members[i]) for i, kind in enumerate(self.kinds)]

@@ -1,7 +1,7 @@
 """What the compiler knows of a neuron: enough to tell which nodes can run together."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, ClassVar, NamedTuple, cast
@@ -48,9 +48,9 @@ class Family:
         return tuple(field.name for field in self.fields if field.scope == "unit")
 
     @cached_property
-    def shapes(self) -> frozendict[str, Shape]:
+    def shapes(self) -> Mapping[str, Shape]:
         """For each field, the shape of the numbers that one edge or unit has in it."""
-        return frozendict({field.name: field.shape for field in self.fields})
+        return {field.name: field.shape for field in self.fields}
 
     @cached_property
     def neuron(self) -> AbstractEdgewiseNeuron:
@@ -137,7 +137,7 @@ class Kind:
         neuron = self.body.skeleton.build()
         return dropout_in(neuron if isinstance(neuron, AutodiffNeuron) else None)
 
-    def without_dropout(self) -> "Kind":
+    def without_dropout(self) -> Kind:
         if not len(self.dropout):
             return self
         slots = self.body.skeleton.slots

@@ -43,7 +43,7 @@ class Skeleton:
     leaves: tuple[object, ...]
 
     @staticmethod
-    def of(tree: object) -> "tuple[Skeleton, list[Any]]":
+    def of(tree: object) -> tuple[Skeleton, list[Any]]:
         """The skeleton, and the parameters that were in it."""
         flat, treedef = jax.tree.flatten_with_path(tree)
         leaves, arrays = [], []

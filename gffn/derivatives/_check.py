@@ -127,7 +127,10 @@ def _compare_sweeps(
     dots, y_bar = (noise(*w.shape), noise(*xs.shape)), noise(len(xs), net.out_size)
     (y, y_dot, bars), expected = sweeps(Network.__call__), sweeps(_values)
     # The sum of the magnitudes sets the scale, since the terms may cancel.
-    scale, pulled = jnp.abs(y_bar * y_dot).sum(), sum(map(jnp.vdot, bars, dots))
+    scale, pulled = (
+        jnp.abs(y_bar * y_dot).sum(),
+        sum(map(jnp.vdot, bars, dots, strict=True)),
+    )
     return [
         Comparison(f"The value of {title} is another in a network", y, expected[0]),
         Comparison(f"The JVP of {title} is wrong", y_dot, expected[1]),

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,8 +11,6 @@ from jax import lax
 from jax.typing import DTypeLike
 
 from ..engine import varying_like
-
-Result = TypeVar("Result")
 
 
 def _capacity() -> float:
@@ -76,7 +74,7 @@ def map_chunks(function: Callable[..., Any], size: int, *arrays: Any) -> Any:
     return lax.scan(write, result, starts)[0]
 
 
-def sum_chunks(
+def sum_chunks[Result](
     function: Callable[[Any, Any], Result], size: int, xs: Any, weights: Any
 ) -> Result:
     """Adds up `function(xs, weights)` over chunks. Filler examples get weight 0."""

@@ -97,7 +97,7 @@ class Planner:
         for count in (1, 2, 4)[: len(seeds)]:
             groups = np.array_split(seeds, min(count, len(seeds)))
             routes = [*map(make, groups)]
-            time = sum(map(self._time, routes, map(len, groups)))
+            time = sum(map(self._time, routes, map(len, groups), strict=True))
             if time < best[1] * (1 - _LEAST_GAIN):
                 best = routes, time
         return best

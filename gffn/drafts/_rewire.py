@@ -43,8 +43,8 @@ def rewire(
     graph: Graph,
     origin: Indices,
     *,
-    neurons: Mapping[Name, Neuron] = {},
-    shapes: Mapping[Name, Shape] = {},
+    neurons: Mapping[Name, Neuron] = frozendict(),
+    shapes: Mapping[Name, Shape] = frozendict(),
     stands_for: Indices | None = None,
 ) -> Draft:
     """A draft for `graph` with all that survives of `net`: values, ties and groups.

@@ -73,7 +73,7 @@ class Graph:
         n_inputs: int,
         sources: Ragged,
         outputs: Name | Iterable[Name] | None,
-    ) -> "Graph":
+    ) -> Graph:
         """By default the outputs are the nodes without successors."""
         if len(names) == n_inputs:
             raise ValueError("A network needs at least one node.")

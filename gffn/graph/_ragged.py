@@ -62,7 +62,7 @@ class Ragged:
         return cls.of_lengths(np.bincount(owners, minlength=count), values[order])
 
     @classmethod
-    def concatenate(cls, parts: Sequence["Ragged"]) -> Self:
+    def concatenate(cls, parts: Sequence[Ragged]) -> Self:
         lengths = np.concatenate([part.lengths for part in parts])
         return cls.of_lengths(lengths, np.concatenate([part.values for part in parts]))
 
@@ -86,16 +86,16 @@ class Ragged:
         """For each value, its place in its list."""
         return ranges(0, self.lengths)
 
-    def take(self, indices: Indices) -> "Ragged":
+    def take(self, indices: Indices) -> Ragged:
         lengths = self.lengths[indices]
         values = self.values[ranges(self.starts[indices], lengths)]
         return Ragged.of_lengths(lengths, values)
 
-    def map(self, table: Indices) -> "Ragged":
+    def map(self, table: Indices) -> Ragged:
         """Replaces each value `v` by `table[v]`."""
         return Ragged(self.starts, table[self.values])
 
-    def expand(self, table: "Ragged") -> "Ragged":
+    def expand(self, table: Ragged) -> Ragged:
         """Replaces each value `v` by all of the list `table[v]`."""
         taken = table.take(self.values)
         return Ragged(taken.starts[self.starts], taken.values)
@@ -105,7 +105,7 @@ class Ragged:
         running = np.concatenate([np.zeros(1, values.dtype), np.cumsum(values)])
         return np.diff(running[self.starts])
 
-    def transpose(self, count: int) -> "Ragged":
+    def transpose(self, count: int) -> Ragged:
         """For each of `count` values, the lists that hold it."""
         return Ragged.grouped(self.values, self.owners, count)
 

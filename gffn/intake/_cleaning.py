@@ -2,25 +2,25 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 import numpy as np
 from jaxtyping import Bool
+lazy import pandas as pd
 
 from ..graph import Indices, Name, Names, Ragged, as_name, listing, reachable
 from ._edge_lists import EdgeList, as_edge_list
 from ._tables import as_pandas, is_table
 from ._titles import as_title
 
-if TYPE_CHECKING:
-    import pandas as pd
+type _Frame = pd.DataFrame  # so that making `Removed` does not load pandas
 
 
 @dataclass(frozen=True, repr=False)
 class Removed:
     """What a cleaning step took away."""
 
-    edges: "pd.DataFrame"
+    edges: _Frame
     """The rows that went, with their index in the table that was given."""
     nodes: tuple[Name, ...]
     """The names, given inputs among them, that no remaining edge mentions."""
@@ -30,9 +30,7 @@ class Removed:
         return f"Removed({len(self.edges):,} edges, {len(self.nodes):,} nodes{names})"
 
 
-def _as_frame(edges: Any, given: EdgeList) -> "pd.DataFrame":
-    import pandas as pd
-
+def _as_frame(edges: Any, given: EdgeList) -> pd.DataFrame:
     if is_table(edges):
         return as_pandas(edges, "The edge list")
     names = np.array(given.names, object)
@@ -71,7 +69,7 @@ def removal(
 
 def between(
     edges: Any, inputs: Names | None = None, outputs: Names | None = None
-) -> "tuple[pd.DataFrame, Removed]":
+) -> tuple[pd.DataFrame, Removed]:
     """Keeps the edges that lie on a path from one of the inputs to one of the outputs.
 
     Edges into inputs go too. `None` sets no condition on that side.
@@ -108,15 +106,13 @@ def between(
 
 def merge_repeated(
     edges: Any, weight: Literal["sum", "mean", "max", "min", "first"] = "sum"
-) -> "tuple[pd.DataFrame, Removed]":
+) -> tuple[pd.DataFrame, Removed]:
     """Keeps the first row of each (source, target) pair, with their joint weight.
 
     >>> merged, removed = merge_repeated([("a", "b", 1.0), ("a", "b", 2.0)])
     >>> merged["weight"].tolist()
     [3.0]
     """
-    import pandas as pd
-
     if weight not in (ways := ("sum", "mean", "max", "min", "first")):
         raise ValueError(f"`weight` must be one of {listing(ways)}, not {weight!r}.")
     given = as_edge_list(edges)

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from jaxtyping import Float
+lazy from networkx.classes import reportviews as views
 
 from ..graph import Indices, Name, as_name, check_limit, listing
 from ._numbers import as_floats
@@ -110,8 +111,6 @@ def _frame_columns(frame: Any) -> tuple[np.ndarray, Any]:
 
 def _of_view(view: Any) -> Any:
     """The rows of `graph.edges` and its like, without the keys of a multigraph."""
-    from networkx.classes import reportviews as views
-
     undirected = views.EdgeView, views.EdgeDataView
     if isinstance(view, (*undirected, views.MultiEdgeView, views.MultiEdgeDataView)):
         raise ValueError(_UNDIRECTED)

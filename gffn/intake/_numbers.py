@@ -13,6 +13,7 @@ import numpy as np
 from jax.core import Tracer
 from jax.dtypes import canonicalize_dtype
 from jax.typing import DTypeLike
+lazy import pandas as pd
 
 from ._tables import has_labels, is_pandas
 
@@ -84,8 +85,6 @@ def _array(values: Any, optional: bool) -> np.ndarray:
     array = np.asarray(values)
     if array.dtype.kind == "O":
         if optional:
-            import pandas as pd
-
             array = np.where(pd.isna(array), np.nan, array)
         for kind in set(map(type, array.flat)):
             if issubclass(kind, _NOT_REAL):

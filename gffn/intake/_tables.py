@@ -2,14 +2,15 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+lazy import narwhals.stable.v2 as nw
+lazy import pandas as pd
 
 from ..graph import Indices, listing
 
-if TYPE_CHECKING:
-    import pandas as pd
+type _Index = pd.Index  # a class evaluates its fields' types, but not through an alias
 
 
 def is_pandas(data: object) -> bool:
@@ -32,8 +33,6 @@ def as_pandas(data: Any, what: str) -> Any:
     is_arrow = hasattr(type(data), "__arrow_c_stream__")
     if is_pandas(data) or not (is_table(data) or is_arrow):
         return data
-    import narwhals.stable.v2 as nw
-    import pandas as pd
 
     def column(series: Any) -> np.ndarray:
         is_wide = series.dtype in (nw.Int128, nw.UInt128)  # NumPy has no such integers
@@ -68,12 +67,10 @@ def as_dict(data: Any, what: str) -> Any:
     return data.to_dict()
 
 
-def has_labels(index: "pd.Index | None") -> bool:
+def has_labels(index: pd.Index | None) -> bool:
     """The default index, 0, 1, 2 and so on, only counts."""
     if index is None:
         return False
-    import pandas as pd
-
     return not index.equals(pd.RangeIndex(len(index)))
 
 
@@ -81,7 +78,7 @@ def has_labels(index: "pd.Index | None") -> bool:
 class RowLabels:
     """An index that JAX can hash and compare, as the static part of a result."""
 
-    index: "pd.Index"
+    index: _Index
 
     def __hash__(self) -> int:
         return len(self.index)

@@ -3,14 +3,13 @@
 import io
 import re
 from collections.abc import Iterable, Iterator
-from typing import TYPE_CHECKING
+
+lazy import obonet
+lazy import pandas as pd
 
 from ..graph import check_limit
 from ..intake import ENDS, as_title
 from ._cells import is_comment, numbered_lines, split_cells
-
-if TYPE_CHECKING:
-    import pandas as pd
 
 Statement = tuple[str, str, str]
 """A source, a target, and what the file says of the pair."""
@@ -22,7 +21,7 @@ _OBO_LINE = re.compile(
 )
 
 
-def read_sif(text: str) -> "pd.DataFrame":
+def read_sif(text: str) -> pd.DataFrame:
     """Each line has a source, a relation, and any number of targets."""
     rows = [*_rows(text, "\t" if "\t" in text else " ")]
     if rows and tuple(map(as_title, rows[0][1][:3:2])) in ENDS:
@@ -45,7 +44,7 @@ def _holds(name: str, relations: set[str]) -> bool:
     return not relations.isdisjoint(name.split()[1:-1])
 
 
-def read_gmt(text: str) -> "pd.DataFrame":
+def read_gmt(text: str) -> pd.DataFrame:
     """Each line has the name of a set, its description, and its genes."""
 
     if "\t" not in text:
@@ -65,7 +64,7 @@ def read_gmt(text: str) -> "pd.DataFrame":
     return _each_pair_once("description", statements())
 
 
-def read_gaf(text: str) -> "pd.DataFrame":
+def read_gaf(text: str) -> pd.DataFrame:
     """Each line annotates the gene in column 3 with the term in column 5."""
 
     def statements() -> Iterator[Statement]:
@@ -84,10 +83,8 @@ def read_gaf(text: str) -> "pd.DataFrame":
     return _each_pair_once("qualifier", statements())
 
 
-def read_obo(text: str) -> "pd.DataFrame":
+def read_obo(text: str) -> pd.DataFrame:
     """Follows `is_a` and `part_of`, as the other relations can close cycles."""
-    import obonet
-
     # obonet tells stanzas apart by blank lines alone, takes exactly one space between
     # words, and logs a warning if the ontology has no name. It gets what bears on edges.
     lines = (" ".join(line.split()) for line in _OBO_LINE.findall(text))
@@ -135,10 +132,8 @@ def _unquoted(cell: str) -> str:
     return cell[1:-1].replace('""', '"').strip() if is_quoted else cell
 
 
-def _each_pair_once(title: str, statements: Iterable[Statement]) -> "pd.DataFrame":
+def _each_pair_once(title: str, statements: Iterable[Statement]) -> pd.DataFrame:
     """A pair that is stated in several ways is one edge, with bars between the ways."""
-    import pandas as pd
-
     pairs: dict[tuple[str, str], str] = {}
     for source, target, label in dict.fromkeys(statements):
         if source and target:

@@ -1,11 +1,13 @@
 """A network from a NetworkX graph and its attributes."""
 
 from itertools import compress
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from jax.typing import DTypeLike
 from jaxtyping import PRNGKeyArray
+lazy import networkx as nx
+lazy import pandas as pd
 
 from ..drafts import Declaration, Draft, declare
 from ..graph import Graph, Name, Ragged, as_name, listing
@@ -17,14 +19,11 @@ from ._files import parse_json, reading
 from ._to_networkx import Attributes, holders_of, scalar_family
 from ._vocabulary import Custom, as_custom
 
-if TYPE_CHECKING:
-    import networkx as nx
-
 _BOOLEANS = {"true": True, "false": False}
 
 
 def from_networkx(
-    graph: "nx.DiGraph",
+    graph: nx.DiGraph,
     custom: Custom = None,
     dtype: DTypeLike | None = None,
     *,
@@ -62,7 +61,7 @@ def from_networkx(
         nodes, reads = [own[v] for v in labels], [_reads(graph, v) for v in labels]
         number = {label: vertex for vertex, label in enumerate(labels)}
         sources = [number[source] for edges in reads for source, _ in edges]
-        names = tuple(map(_name, labels, nodes))
+        names = tuple(map(_name, labels, nodes, strict=True))
         is_sink = [not (is_input[v] or graph.out_degree(v)) for v in labels]
         named = Graph.of(
             names,
@@ -83,8 +82,6 @@ def _attributes(own: Attributes, defaults: Attributes, name: object) -> Attribut
 
     NetworkX keeps GraphML's defaults apart. A table's empty cell is no attribute.
     """
-    import pandas as pd
-
     found = {
         title: value.item() if isinstance(value, np.generic) else value
         for title, value in [*defaults.items(), *own.items()]

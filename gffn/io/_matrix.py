@@ -4,10 +4,10 @@ import math
 import sys
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING
 
 import numpy as np
 from jaxtyping import Float
+lazy import pandas as pd
 
 from ..graph import Indices, check_limit, listing
 from ._cells import (
@@ -20,17 +20,12 @@ from ._cells import (
 )
 from ._weights import is_missing, is_number, parse_weights
 
-if TYPE_CHECKING:
-    import pandas as pd
-
 _TRUTH = {"true": "1", "false": "0"}
 
 
 def read_matrix(
     text: str, header: object, separator: str | None, decimal: str | None
-) -> "pd.DataFrame":
-    import pandas as pd
-
+) -> pd.DataFrame:
     separator = separator or _separator(first_lines(text))
     cells, lines = _grid(numbered_lines(text), separator)
     has_header = _has_header(cells, lines[0]) if header is None else bool(header)
@@ -214,8 +209,6 @@ def _has_labels(cells: np.ndarray, has_header: bool, is_sure: bool) -> bool:
 def _weights(
     cells: np.ndarray, lines: Indices, separator: str, decimal: str | None
 ) -> Float[np.ndarray, "rows columns"]:
-    import pandas as pd
-
     # A mask has millions of cells but few spellings, which come in order of first use.
     codes, spellings = pd.factorize(cells.ravel())
     first_use = np.searchsorted(np.maximum.accumulate(codes), range(len(spellings)))

@@ -2,15 +2,14 @@
 
 import io
 import re
-from typing import TYPE_CHECKING
 
 import numpy as np
+lazy import pandas as pd
+lazy from scipy import io as scipy_io
+lazy from scipy import sparse
 
 from ..graph import check_limit
 from ._cells import numbered_lines
-
-if TYPE_CHECKING:
-    import pandas as pd
 
 _VALUES = {
     "pattern": "",
@@ -19,11 +18,7 @@ _VALUES = {
 }
 
 
-def read_mtx(text: str) -> "pd.DataFrame":
-    import pandas as pd
-    from scipy import io as scipy_io
-    from scipy import sparse
-
+def read_mtx(text: str) -> pd.DataFrame:
     content = f"{text.strip()}\n".encode()
     try:
         rows, columns, count, layout, field, _ = scipy_io.mminfo(io.BytesIO(content))

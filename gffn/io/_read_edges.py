@@ -1,7 +1,9 @@
 """The one way in for files of edges, whatever their format."""
 
 import re
-from typing import TYPE_CHECKING, Literal
+from typing import Literal
+
+lazy import pandas as pd
 
 from ..graph import listing
 from ._biology import read_gaf, read_gmt, read_obo, read_sif
@@ -9,9 +11,6 @@ from ._files import PathLike, read_text, reading, suffix_of
 from ._matrix import read_matrix
 from ._matrix_market import read_mtx
 from ._table import read_table
-
-if TYPE_CHECKING:
-    import pandas as pd
 
 Format = Literal["table", "matrix", "sif", "gmt", "obo", "gaf", "mtx"]
 
@@ -41,7 +40,7 @@ def read_edges(
     decimal: str | None = None,
     skip: int = 0,
     encoding: str = "utf-8-sig",
-) -> "pd.DataFrame":
+) -> pd.DataFrame:
     """Reads a file of edges into the table that `from_edges` takes.
 
     Names stay text, without the spaces around them. The options are needed only where

@@ -3,9 +3,10 @@
 import io
 import re
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
+lazy import pandas as pd
 
 from ..graph import Indices, check_limit, listing
 from ..intake import ENDS, ONTOLOGY, as_title
@@ -15,9 +16,6 @@ from ._dialect import Dialect, readings_of, titled_dialect, untitled_dialect
 from ._matrix import looks_like_matrix
 from ._weights import are_numbers, parse_weights
 
-if TYPE_CHECKING:
-    import pandas as pd
-
 # `networkx.write_edgelist` puts its separator and a Python dict behind the two names.
 _ATTRIBUTES = re.compile(r"(.+?)([\s,;|:])(\{(?:['\"].*)?\})")
 _WEIGHT = re.compile(r"""[{ ]['"]weight['"]: *(?:np\.\w+\()?['"]?([^,'")}]*)""")
@@ -25,7 +23,7 @@ _WEIGHT = re.compile(r"""[{ ]['"]weight['"]: *(?:np\.\w+\()?['"]?([^,'")}]*)""")
 
 def read_table(
     text: str, header: Any, separator: str | None, decimal: str | None, is_sure: bool
-) -> "tuple[pd.DataFrame, bool]":
+) -> tuple[pd.DataFrame, bool]:
     """The edges, and whether their titles fix their direction.
 
     Unless `is_sure`, a file that reads as well in another format is refused.
@@ -69,9 +67,7 @@ def _separator_before_attributes(top: Mapping[int, str]) -> str | None:
     return found[2] if found else None
 
 
-def _read_with_attributes(text: str, separator: str) -> "pd.DataFrame":
-    import pandas as pd
-
+def _read_with_attributes(text: str, separator: str) -> pd.DataFrame:
     rows = []
     for number, line in numbered_lines(text):
         if is_comment(line) or not line.strip():
@@ -99,8 +95,6 @@ def _read_with_attributes(text: str, separator: str) -> "pd.DataFrame":
 
 def _read_cells(text: str, dialect: Dialect) -> tuple[np.ndarray, Indices]:
     """The table's rows without the empty ones and comments, and the line number of each."""
-    import pandas as pd
-
     above = dialect.start - 1
     table = text.split("\n", above)[-1]
     try:
@@ -158,9 +152,7 @@ def _as_edges(
     dialect: Dialect,
     header: object,
     decimal: str | None,
-) -> "pd.DataFrame":
-    import pandas as pd
-
+) -> pd.DataFrame:
     titles = [*map(as_title, cells[0])]
     if len(titles) < 2 or not set(dialect.ends or ()) <= set(titles):
         raise ValueError(f"A quote on line {lines[0]} is not closed on that line.")

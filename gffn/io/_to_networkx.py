@@ -1,17 +1,15 @@
 """A network as a NetworkX graph, with attributes so plain that GraphML can hold them."""
 
 import json
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
+lazy import networkx as nx
 
 from ..compiler import Blueprint, Family, Kind
 from ..network import Network
 from ..neurons import TRANSFERS, Perceptron, Transfer
 from ._encode import Encoder
-
-if TYPE_CHECKING:
-    import networkx as nx
 
 Attributes = dict[str, Any]
 
@@ -34,14 +32,14 @@ def scalar_family(blueprint: Blueprint, vertex: int) -> Family | None:
     return kind.body if is_scalar and reads_scalars and not clashes else None
 
 
-def to_networkx(net: Network) -> "nx.DiGraph":
+def to_networkx(net: Network) -> nx.DiGraph:
     """The network as a `DiGraph`, which `from_networkx` turns back into it.
 
     Each node has a `kind` and a `size`. A scalar neuron's parameters, such as `bias` and
     `weight`, are attributes of the node and its edges. docs/files.md lists the rest.
     """
     try:
-        import networkx as nx
+        result = nx.DiGraph()
     except ImportError:
         raise ImportError(
             "`to_networkx` needs NetworkX: `pip install 'gffn[networkx]'`."
@@ -85,7 +83,7 @@ def to_networkx(net: Network) -> "nx.DiGraph":
     for place, vertex in enumerate(graph.output_indices.tolist()):
         nodes[vertex]["output"] = place
 
-    result = nx.DiGraph(dtype=net.dtype.name)
+    result.graph["dtype"] = net.dtype.name
     result.add_nodes_from(zip(graph.names, nodes, strict=True))
     result.add_edges_from(edges)
     return result

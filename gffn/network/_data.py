@@ -173,7 +173,7 @@ def _entry(values: Any, name: Name, shape: Shape, role: str) -> Labelled:
 def _from_table(
     table: Any, names: Sequence[Name], sizes: list[int], role: str, what: str
 ) -> Labelled:
-    labels = [*chain.from_iterable(map(unit_labels, names, sizes))]
+    labels = [*chain.from_iterable(map(unit_labels, names, sizes, strict=True))]
     if len(set(labels)) < len(labels):
         twice = [label for label, count in Counter(labels).items() if count > 1]
         raise ValueError(

@@ -1,12 +1,13 @@
 """`Network`: the Equinox module that users hold."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 import equinox as eqx
 import numpy as np
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, PRNGKeyArray
+lazy import pandas as pd
 
 from ..drafts import (
     add,
@@ -42,9 +43,7 @@ from ._packed import AbstractPacked
 from ._parse import as_neighbours, as_neuron, as_shape, parse
 from ._summary import edge_table, headline, summary
 from ._values import NodeValues
-
-if TYPE_CHECKING:
-    import pandas as pd
+lazy from ..viz import html  # The display hook is the one import that points up.
 
 
 class Network(AbstractPacked):
@@ -165,11 +164,9 @@ class Network(AbstractPacked):
         return f"Network({headline(self.structure)})"
 
     def _repr_html_(self) -> str:
-        from ..viz import html  # The display hook is the one import that points up.
-
         return html(self)
 
-    def edges(self) -> "pd.DataFrame":
+    def edges(self) -> pd.DataFrame:
         """A table of `source`, `target` and `weight`, each node's edges in their order.
 
         An edge between vector nodes has the norm of its weights, and an edge into a

@@ -28,7 +28,7 @@ class NodeArrays:
         return [(key, array) for array in self.arrays], self.name
 
     @classmethod
-    def tree_unflatten(cls, name: str, arrays: Any) -> "NodeArrays":
+    def tree_unflatten(cls, name: str, arrays: Any) -> NodeArrays:
         return cls(name, tuple(arrays))
 
 
@@ -111,7 +111,7 @@ def packed(tree: Any) -> Any:
 
 def count_node_arrays(tree: Any) -> int:
     return sum(
-        np.count_nonzero(_shares(net.structure, leaf))
+        int(np.count_nonzero(_shares(net.structure, leaf)))
         for net in filter(is_network, jax.tree.leaves(tree, is_network))
         for leaf in net.structure.trainable
     )

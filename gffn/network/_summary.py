@@ -1,19 +1,16 @@
 """Describes a network and its plan in words and tables."""
 
 from collections import Counter
-from typing import TYPE_CHECKING
 
 import jax
 import numpy as np
+lazy import pandas as pd
 
 from ..compiler import DEVICES
 from ..compiler.native import Walk
 from ..compiler.xla import Stage, describe
 from ..engine import plan_for, planning_for, route
 from ..parameters import Expanded, Structure, weight_entries
-
-if TYPE_CHECKING:
-    import pandas as pd
 
 
 class Text(str):
@@ -43,9 +40,7 @@ def headline(structure: Structure) -> str:
     return ", ".join(_count(number, noun) for noun, number in counts.items())
 
 
-def edge_table(net: Expanded) -> "pd.DataFrame":
-    import pandas as pd
-
+def edge_table(net: Expanded) -> pd.DataFrame:
     graph = net.structure.blueprint.graph
     sources, names = graph.sources, pd.Series(graph.names).array
     positions, edge = weight_entries(net.structure.blueprint)

@@ -4,20 +4,17 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import chain
-from typing import TYPE_CHECKING
 
 import jax
 import numpy as np
 from jaxtyping import Array
+lazy import pandas as pd
 
 from ..compiler import Blueprint
 from ..graph import Indices, Name, offsets
 from ..intake import RowLabels, at_least_float32
 from ..parameters import Structure
 from ._data import unit_labels
-
-if TYPE_CHECKING:
-    import pandas as pd
 
 
 @jax.tree_util.register_dataclass
@@ -67,23 +64,21 @@ class NodeValues(Mapping[Name, Array]):
     def __repr__(self) -> str:
         return f"NodeValues({len(self):,} names, array of shape {self.array.shape})"
 
-    def to_frame(self) -> "pd.DataFrame":
+    def to_frame(self) -> pd.DataFrame:
         """A table with a column for each unit, `name` or `name[unit]`.
 
         Its rows are the examples, under the index that they came with, and for
         derivatives the examples and outputs.
         """
-        import pandas as pd
-
-        labels = chain.from_iterable(map(unit_labels, self, self._widths.tolist()))
+        labels = chain.from_iterable(
+            map(unit_labels, self, self._widths.tolist(), strict=True)
+        )
         columns = pd.Index([*labels], dtype=object)
         array = np.asarray(self.array, at_least_float32(self.array.dtype))
         index = self._index()
         return pd.DataFrame(array.reshape(len(index), len(columns)), index, columns)
 
-    def _index(self) -> "pd.Index":
-        import pandas as pd
-
+    def _index(self) -> pd.Index:
         batch = self.array.shape[: -1 - (self.row_labels is not None)]
         axes: list[pd.Index]
         # Under `jax.tree.map`, the array may have lost some of the examples.

@@ -11,7 +11,7 @@ import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
-from ._module import AbstractCopyable, Module, evolve
+from ._module import AbstractCopyable, evolve
 from ._reductions import REDUCTIONS
 from ._reindex import OldPlaces
 from ._transfers import TRANSFERS, as_transfer
@@ -23,7 +23,7 @@ Partials = tuple[ArrayLike, dict[str, ArrayLike]]
 Parameter = Any
 
 
-def transfer_of(neuron: "AbstractNeuron") -> Callable:
+def transfer_of(neuron: AbstractNeuron) -> Callable:
     return as_transfer(getattr(neuron, "transfer", TRANSFERS["identity"]))
 
 
@@ -34,7 +34,7 @@ def concatenate(inputs: Sequence[ArrayLike]) -> Float[Array, " fan_in"]:
     return jnp.concatenate(flat, dtype=jnp.result_type(*flat, float))
 
 
-def _filled(neuron: Module, fields: Iterable[str]) -> Module:
+def _filled[Neuron: AbstractNeuron](neuron: Neuron, fields: Iterable[str]) -> Neuron:
     """The neuron with arrays in these fields, none of which may be empty."""
     values = {name: getattr(neuron, name) for name in fields}
     if empty := [name for name, value in values.items() if value is None]:

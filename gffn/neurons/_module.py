@@ -6,7 +6,7 @@ call only the first, so their results would stay in memory, and mutable, for goo
 
 import pkgutil
 import sys
-from typing import Self, TypeVar
+from typing import Self
 
 import equinox as eqx
 import jax
@@ -43,10 +43,7 @@ class AbstractCopyable(eqx.Module):
         return evolve(self)
 
 
-Module = TypeVar("Module", bound=AbstractCopyable)
-
-
-def evolve(module: Module, /, **fields: object) -> Module:
+def evolve[Module: AbstractCopyable](module: Module, /, **fields: object) -> Module:
     """A copy with other values in some fields, static ones included."""
     copy = object.__new__(type(module))
     vars(copy).update(vars(module), **fields)

@@ -8,31 +8,30 @@ after the function has gone. So these take a network's fields, and never the net
 from collections import deque
 from collections.abc import Callable, Sequence
 from functools import lru_cache, wraps
-from typing import TYPE_CHECKING, Any
+from typing import Any
 from weakref import WeakValueDictionary
 
 import equinox as eqx
 import jax
 
-if TYPE_CHECKING:
-    from ._structure import Structure
+lazy from ._structure import Structure
 
 
 class Programs:
     """The jitted functions of all equal structures, each of which keeps them alive."""
 
-    def __init__(self, structure: "Structure"):
+    def __init__(self, structure: Structure):
         self.jitted: dict[Callable, Callable] = {}
         self.structure = structure.borrower()
         """What is traced sees this, so JAX keeps no program alive by storing it."""
 
 
-_in_use: "WeakValueDictionary[Structure, Programs]" = WeakValueDictionary()
+_in_use: WeakValueDictionary[Structure, Programs] = WeakValueDictionary()
 # These outlive their networks, for a loop that builds and drops the same few each turn.
 _latest: deque[Programs] = deque(maxlen=4)
 
 
-def programs_of(structure: "Structure") -> Programs:
+def programs_of(structure: Structure) -> Programs:
     if (programs := _in_use.get(structure)) is None:
         programs = Programs(structure)
         _in_use[programs.structure] = programs
@@ -47,7 +46,7 @@ def jit_per_structure(
 ) -> Callable:
     """`jax.jit` for `function(net, *args)`. No other argument or result is a network."""
 
-    def jitted(cls: Any, structure: "Structure") -> Callable:
+    def jitted(cls: Any, structure: Structure) -> Callable:
         def program(fields: tuple, *args: Any) -> Any:
             return function(cls.of_fields(structure, *fields), *args)
 

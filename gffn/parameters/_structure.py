@@ -62,7 +62,7 @@ class Structure:
             object.__setattr__(self, "leaf_group", leaf_group)
 
     @staticmethod
-    def of(blueprint: Blueprint, label: Indices, leaf_group: Indices) -> "Structure":
+    def of(blueprint: Blueprint, label: Indices, leaf_group: Indices) -> Structure:
         """Ties the entries of equal label. If one of them is frozen, all are."""
         owner = np.arange(len(label))
         if (label != owner).any():
@@ -100,7 +100,7 @@ class Structure:
             "leaf_group": self.leaf_group,
         }
 
-    def __deepcopy__(self, memo: object) -> "Structure":
+    def __deepcopy__(self, memo: object) -> Structure:
         return self
 
     @property
@@ -115,7 +115,7 @@ class Structure:
     def programs(self) -> Programs:
         return self._own_programs or programs_of(self)
 
-    def borrower(self) -> "Structure":
+    def borrower(self) -> Structure:
         """An equal structure that finds the same programs, but does not keep them."""
         other = object.__new__(Structure)
         vars(other).update(vars(self), _own_programs=None)
@@ -137,7 +137,7 @@ class Structure:
             else self.leaf_group
         )
 
-    def nested(self, vertex: int, inner: Blueprint) -> "Structure":
+    def nested(self, vertex: int, inner: Blueprint) -> Structure:
         """That of the network at a vertex, with the ties and groups that lie in it."""
         if self.is_plain:
             return Structure(inner)

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Float
+lazy from scipy.optimize import isotonic_regression
 
 from ..graph import Indices, Ragged, offsets, ranges
 
@@ -136,19 +137,5 @@ def _place(rooms: list[np.ndarray], joins: list[np.ndarray]) -> list[np.ndarray]
         # A weak pull to the middle holds a slot that has no neighbours.
         weight = np.full(len(ys[i]), 1e-3) + sum(join.sum(1) for join, _ in sides)
         wanted = sum(join @ y for join, y in sides) / weight
-        ys[i] = packed[i] + _nearest_rising(wanted - packed[i], weight)
+        ys[i] = packed[i] + isotonic_regression(wanted - packed[i], weights=weight).x
     return ys
-
-
-def _nearest_rising(values: np.ndarray, weights: np.ndarray) -> np.ndarray:
-    """Isotonic regression, by pooling adjacent violators."""
-    pools: list[tuple[float, float, int]] = []
-    for mean, weight in zip(values.tolist(), weights.tolist(), strict=True):
-        count = 1
-        while pools and pools[-1][0] > mean:
-            other_mean, other_weight, other_count = pools.pop()
-            mean += (other_mean - mean) * other_weight / (weight + other_weight)
-            weight, count = weight + other_weight, count + other_count
-        pools.append((mean, weight, count))
-    means, _, counts = zip(*pools, strict=True)
-    return np.repeat(means, counts)

@@ -1,9 +1,14 @@
 """Figures of a network and of a training history. matplotlib is imported on use."""
 
 from collections.abc import Iterable, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
+lazy import matplotlib.pyplot as plt
+lazy from matplotlib.axes import Axes
+lazy from matplotlib.collections import PatchCollection, PathCollection
+lazy from matplotlib.patches import FancyBboxPatch
+lazy from matplotlib.path import Path
 
 from ..graph import Name
 from ..network import Network
@@ -11,21 +16,17 @@ from ._diagram import View
 from ._scene import scene_of
 from ._shapes import Scene
 
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
-
 _POINTS_PER_INCH, _LARGEST_INCHES = 72, 40
 
 
 def _pyplot() -> Any:
     try:
-        import matplotlib.pyplot as plt
+        return plt
     except ImportError as error:
         raise ImportError(
             "Drawing needs matplotlib, which is gffn's extra `plot`. Install it with "
             "`pip install matplotlib`."
         ) from error
-    return plt
 
 
 def draw(
@@ -36,8 +37,8 @@ def draw(
     view: View = "auto",
     around: Name | Iterable[Name] | None = None,
     radius: int = 1,
-    ax: "Axes | None" = None,
-) -> "Axes":
+    ax: Axes | None = None,
+) -> Axes:
     """Draws a network with matplotlib, layer by layer from left to right.
 
     The edges that leave a node and skip a layer share a line until they part.
@@ -55,22 +56,19 @@ def draw(
 
     **Returns:** the axes. `ax.figure.savefig(path)` writes the picture to a file.
     """
-    plt = _pyplot()
     scene = scene_of(
         net, weights=weights, values=values, view=view, around=around, radius=radius
     )
     if ax is None:
         inches = np.array([scene.width, scene.height]) / _POINTS_PER_INCH
-        figure = plt.figure(figsize=inches * min(1, _LARGEST_INCHES / inches.max()))
+        figure = _pyplot().figure(
+            figsize=inches * min(1, _LARGEST_INCHES / inches.max())
+        )
         return _paint(scene, figure.add_axes((0, 0, 1, 1)))
     return _paint(scene, ax)
 
 
-def _paint(scene: Scene, ax: "Axes") -> "Axes":
-    from matplotlib.collections import PatchCollection, PathCollection
-    from matplotlib.patches import FancyBboxPatch
-    from matplotlib.path import Path
-
+def _paint(scene: Scene, ax: Axes) -> Axes:
     ax.set(xlim=(0, scene.width), ylim=(scene.height, 0), aspect="equal")
     ax.set_axis_off()
     # Fonts and line widths do not follow the axes' scale by themselves.
@@ -113,8 +111,8 @@ def _paint(scene: Scene, ax: "Axes") -> "Axes":
 
 
 def plot_history(
-    history: Any, *, label: str | None = None, ax: "Axes | None" = None
-) -> "Axes":
+    history: Any, *, label: str | None = None, ax: Axes | None = None
+) -> Axes:
     """Plots the losses of `gffn.fit(...).history`, and marks the best validation loss.
 
     The scale is logarithmic unless a loss is negative or all are zero.

@@ -5,12 +5,11 @@ from collections.abc import Mapping
 from typing import Any
 
 import jax
-import jax.core
 import numpy as np
 
 from ..compiler import Blueprint, Kind
 from ..graph import Graph, Indices
-from ..intake import as_dict, as_floats, as_pandas, is_table
+from ..intake import as_dict, as_floats, as_pandas, is_table, is_traced
 from ..network import Network, NodeValues
 from ..neurons import Transfer
 from ._colours import KIND_COLOURS, Quantity
@@ -44,7 +43,7 @@ def _title(kind: Kind | Blueprint) -> str:
 
 
 def _check_concrete(tree: Any, what: str) -> None:
-    if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree)):
+    if is_traced(*jax.tree.leaves(tree)):
         raise TypeError(
             f"The {what} have no numbers while JAX traces. Draw outside `jit`, `grad` "
             "and `vmap`."
