@@ -13,6 +13,8 @@ from .native import Walk
 type Plan = list[xla.Stage | Walk]
 
 _MOST_CHANGES = 8
+_HANDOVER = 24
+"""The edges that a matrix product must take over, to repay copying one walked row."""
 
 
 def schedule(
@@ -42,7 +44,9 @@ def schedule(
     for large in np.flatnonzero(~is_xla & (edges >= device.xla.least_product)):
         with_products[large] = is_product(levels[large])
     # Each change of back end is more code, which must not grow with the depth.
-    if np.diff(with_products).sum() <= _MOST_CHANGES:
+    rows = by_level.sum(circuit.size[by_level.values])[levels]
+    gain = edges[with_products & ~is_xla].sum() - _HANDOVER * rows[~with_products].sum()
+    if gain > 0 and np.diff(with_products).sum() <= _MOST_CHANGES:
         is_xla = with_products
     elif np.diff(is_xla).sum() > _MOST_CHANGES:
         is_xla[is_xla.argmax() : len(is_xla) - is_xla[::-1].argmax()] = True
