@@ -29,15 +29,17 @@ def jvp(apply: Callable) -> Callable:
     return function
 
 
+def _of_one(apply: Callable) -> Callable:
+    return lambda params, x: apply(params, x[None])[0]
+
+
 def jacobian(apply: Callable) -> Callable:
-    """As one matrix for each example, which is what `gffn.jacobian` gives."""
+    """An array for each leaf, which is quicker than the one matrix that gffn gives."""
+    return jax.vmap(jax.jacrev(_of_one(apply)), (None, 0))
 
-    def function(params, xs):
-        one = jax.jacrev(lambda params, x: apply(params, x[None])[0])
-        blocks = jax.tree.leaves(jax.vmap(one, (None, 0))(params, xs))
-        return jnp.concatenate([b.reshape(*b.shape[:2], -1) for b in blocks], -1)
 
-    return function
+def input_jacobian(apply: Callable) -> Callable:
+    return jax.vmap(jax.jacrev(_of_one(apply), 1), (None, 0))
 
 
 def adam_step(apply: Callable) -> Callable:
@@ -53,6 +55,7 @@ FEATURES = {
     "gradient": gradient,
     "JVP": jvp,
     "Jacobian": jacobian,
+    "input Jacobian": input_jacobian,
     "Adam step": adam_step,
 }
 

@@ -1,10 +1,8 @@
-"""Jacobians and curvature, beside JAX's autodiff on plain Equinox code and on connex.
+"""Jacobians and curvature, beside JAX's autodiff on Equinox layers and beside the peers.
 
-python -m benchmarks.derivatives [jacobian] [irregular] [auto] [curvature]
+python -m benchmarks.derivatives [jacobian] [irregular] [curvature] [auto] [--alone]
 """
 
-import importlib.util
-import sys
 from functools import partial
 from itertools import pairwise
 
@@ -15,9 +13,10 @@ import numpy as np
 
 import gffn
 
-from . import peers, reference, workloads
-from .ours import build
-from .timing import side_by_side, table, waiting
+from . import command, peers, reference, workloads
+from .ours import build, split
+from .processes import installed
+from .timing import burst, in_turns, ratio, side_by_side, waiting
 
 KEY = jax.random.key(0)
 
@@ -53,16 +52,13 @@ def as_matrix(tree):
     return jnp.concatenate([block.reshape(*block.shape[:2], -1) for block in blocks], 2)
 
 
-def compare(label, ours, *theirs):
-    mine, *others = side_by_side(ours, *theirs)
-    return label, mine * 1e3, min(others) * 1e3, min(others) / mine
-
-
 def label(sizes, batch):
     return f"{'-'.join(map(str, sizes))}, {batch:,} examples"
 
 
-def jacobian():
+def jacobian(options):
+    others = "Equinox, one matrix (ms)", "speed-up", "Equinox, leaf by leaf (ms)"
+    yield "Jacobian of an MLP", "gffn (ms)", *others, "speed-up"
     for sizes, batch in [
         ([16, 32, 32, 1], 256),
         ([16, 32, 32, 8], 256),
@@ -92,32 +88,53 @@ def jacobian():
         )
 
 
-def irregular():
-    for name, workload, batch in [
-        ("small", workloads.WORKLOADS["small"](), 256),
-        ("window of 300", workloads.window(16, 300, 6, 150, 4), 64),
-    ]:
-        net = build(workload)
-        xs = jnp.asarray(workload.examples(batch))
-        first = jax.jit(
-            jax.jacrev(lambda w, net=net, x=xs[0]: net.with_flat_params(w)(x))
-        )
-        reference.assert_close(gffn.jacobian(net, xs)[0], first(net.flat_params()))
-        ours, title = waiting(gffn.jacobian, net, xs), f"{name}, {batch} examples"
-        if importlib.util.find_spec("connex") is None:
-            yield title, side_by_side(ours)[0] * 1e3, None, None
-            continue
-        theirs = []
-        for affine in ("hybrid", "sparse", "matmul"):
-            params, static = eqx.partition(
-                peers.connex_model(workload, affine), eqx.is_inexact_array
-            )
-            function = partial(lambda static, p, x: eqx.combine(p, static)(x), static)
-            theirs.append(waiting(jax.jit(autodiff(jax.jacrev, function)), params, xs))
-        yield compare(title, ours, *theirs)
+def check_jacobian(workload, net, x, wrt, matrix) -> None:
+    """Along one direction, against the direct method in float64."""
+    rng, (weight, bias) = np.random.default_rng(0), split(workload, net)
+    dot = rng.standard_normal(matrix.shape[-1], np.float32)
+    dots = [0 * weight, 0 * bias, 0 * x]
+    if wrt == "params":
+        dots[:2] = split(workload, net.with_flat_params(dot))
+    else:
+        dots[2] += dot
+    value = reference.forward(workload, weight, bias, x)
+    expected = reference.direct(workload, weight, value, *dots)
+    reference.assert_close(np.asarray(matrix) @ dot, expected)
 
 
-def curvature():
+def irregular(options):
+    yield (
+        "Jacobian of",
+        "wrt",
+        "Examples",
+        "gffn (ms)",
+        "best peer (ms)",
+        "which",
+        "speed-up",
+    )
+    with installed(options.peers) as processes:
+        for name, workload in workloads.load(options.workloads, options.seed).items():
+            net, x = build(workload), workload.examples(options.batch)
+            for wrt, feature in ("params", "Jacobian"), ("inputs", "input Jacobian"):
+                ours = waiting(gffn.jacobian, net, jnp.asarray(x), wrt)
+                check_jacobian(workload, net, x, wrt, ours())
+                rivals = {}
+                for library, process in processes.items():
+                    process.forget()
+                    makers = peers.makers(library, workload, x)
+                    if (library, wrt) == ("kpnn2", "params"):
+                        del makers[0]  # the packed layer cannot be mapped over examples
+                    cell = feature, "jax.jit"
+                    rivals[library] = process.fastest(partial(m, cell) for m in makers)
+                bursts = partial(burst, ours), *(r.burst for r in rivals.values())
+                own, *times = (t * 1e3 for t in in_turns(*bursts, budget=0.3))
+                best, peer = min(zip(times, rivals, strict=True), default=(None, ""))
+                yield name, wrt, len(x), own, best, peer, ratio(best, own)
+
+
+def curvature(options):
+    yield "Curvature", "gffn (ms)", "Equinox (ms)", "speed-up"
+
     def gauss_newton(layers, xs):
         j = as_matrix(autodiff(jax.jacrev)(layers, xs))
         return jnp.tensordot(j, j, ((0, 1), (0, 1)))
@@ -148,10 +165,14 @@ def curvature():
         net, layers, xs = pair(sizes, batch)
         ours, theirs = waiting(ours, net, xs), waiting(jax.jit(theirs), layers, xs)
         reference.assert_close(ours(), theirs())
-        yield compare(f"{name}, {label(sizes, batch)}", ours, theirs)
+        own, other = side_by_side(ours, theirs)
+        yield f"{name}, {label(sizes, batch)}", own * 1e3, other * 1e3, other / own
 
 
-def auto():
+def auto(options):
+    methods = "direct", "backprop", "mixed"
+    yield "Network", "wrt", *(f"{m} (ms)" for m in methods), "auto", "auto / best"
+
     def layered(*sizes):
         return "-".join(map(str, sizes)), gffn.mlp(sizes, key=KEY)
 
@@ -174,10 +195,7 @@ def auto():
         (window(3, 500, 6, 48, 40), "inputs"),
         (window(100, 500, 6, None, 4), "inputs"),
     ]:
-        xs, methods = (
-            jax.random.normal(KEY, (64, net.in_size)),
-            ("direct", "backprop", "mixed"),
-        )
+        xs = jax.random.normal(KEY, (64, net.in_size))
         calls = [waiting(gffn.jacobian, net, xs, wrt, method) for method in methods]
         for call in calls[1:]:
             reference.assert_close(call(), calls[0]())
@@ -190,37 +208,12 @@ def auto():
         yield name, wrt, *times.values(), picked, times[picked] / min(times.values())
 
 
-COLUMNS = "gffn (ms)", "best peer (ms)", "speed-up"
-SECTIONS = {
-    "jacobian": (
-        jacobian,
-        (
-            "Jacobian of an MLP",
-            "gffn (ms)",
-            "Equinox, one matrix (ms)",
-            "speed-up",
-            "Equinox, leaf by leaf (ms)",
-            "speed-up",
-        ),
-    ),
-    "irregular": (irregular, ("Jacobian of an irregular graph", *COLUMNS)),
-    "curvature": (curvature, ("Curvature", *COLUMNS)),
-    "auto": (
-        auto,
-        (
-            "Network",
-            "wrt",
-            "direct (ms)",
-            "backprop (ms)",
-            "mixed (ms)",
-            "auto",
-            "auto / best",
-        ),
-    ),
-}
-
 if __name__ == "__main__":
     jax.config.update("jax_default_matmul_precision", "highest")
-    for section in sys.argv[1:] or SECTIONS:
-        rows, header = SECTIONS[section]
-        print(table(header, [*rows()]), end="\n\n", flush=True)
+    command.run(
+        __doc__,
+        [jacobian, irregular, curvature, auto],
+        workloads=["small", "medium", "shallow"],
+        batch=64,
+        peers=["connex", "kpnn2"],
+    )

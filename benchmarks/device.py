@@ -3,7 +3,7 @@
 python -m benchmarks.device [WORKLOAD ...] [--minutes 8] [--batches 256 4096] [--alone]
 
 The report is printed at the end, and its file is kept up to date on the way. The exit
-status is 1 if a plan of gffn's fails or gives a wrong result.
+status is 1 if a plan of gffn's fails or gives a wrong result, or if none was checked in time.
 """
 
 import argparse
@@ -16,11 +16,11 @@ from itertools import product
 from pathlib import Path
 from typing import NamedTuple
 
-from . import ours, peers
+from . import command, ours, peers
 from .pool import LATE, Job, Pool, Result
 from .processes import Process
 from .reference import TOLERANCE
-from .timing import figure, ratio, summary, table
+from .timing import figure, n_cores, ratio, summary, table
 from .workloads import NAMED, WORKLOADS, Workload, load
 
 DEFAULT, LIBRARIES = "default", ("connex", "kpnn2")
@@ -151,13 +151,13 @@ class Report:
         own = (r for cell, r in self.results.items() if cell.library == "gffn")
         return sum(result.time in ("wrong", "failed") for result in own)
 
+    def n_right(self) -> int:
+        found = self.results.values()
+        return sum(bool(r.checked) and r.time != "wrong" for r in found)
+
     def __str__(self) -> str:
-        n_right = sum(
-            bool(result.checked) and result.time != "wrong"
-            for result in self.results.values()
-        )
         verdict = (
-            f"Of gffn's runs, {n_right} agree with float64 within {TOLERANCE:.0e} of "
+            f"Of gffn's runs, {self.n_right()} agree with float64 within {TOLERANCE:.0e} of "
             f"the largest entry, and {self.faults()} are wrong or failed."
         )
         means, reasons = "\n".join(self.means()), dict.fromkeys(self.reasons())
@@ -174,13 +174,12 @@ def main(options: argparse.Namespace) -> int:
     if platform == "cpu":
         os.environ["CUDA_VISIBLE_DEVICES"] = ""  # keeps PyTorch on the CPU too
     contenders = [("gffn", plan) for plan in [DEFAULT, *plans]]
-    if not options.alone:
-        contenders += [(name, v) for name, own in peers.VARIANTS.items() for v in own]
+    contenders += [(name, v) for name in options.peers for v in peers.VARIANTS[name]]
     if not (workloads := load(options.workloads or NAMED)):
         sys.exit("There is no workload to run.")
     jobs = jobs_of(workloads, options.batches, contenders)
 
-    cores = getattr(os, "process_cpu_count", os.cpu_count)()
+    cores = n_cores()
     report = Report(f"## gffn on {machine}, {cores} cores", [*jobs])
     for cell in [*jobs] * (platform == "cpu"):
         if peers.is_too_large(cell.variant, workloads[cell.workload], cell.batch):
@@ -200,7 +199,7 @@ def main(options: argparse.Namespace) -> int:
             took = f"{figure(result.time)} (ready in {result.start:.1f} s)"
             print(*cell, took, sep=", ", file=sys.stderr)
     print(report)
-    return min(report.faults(), 1)
+    return int(report.faults() > 0 or report.n_right() == 0)
 
 
 if __name__ == "__main__":
@@ -208,7 +207,7 @@ if __name__ == "__main__":
     parser.add_argument("workloads", nargs="*", choices=WORKLOADS)
     parser.add_argument("--minutes", type=float, default=8, help="the time limit")
     parser.add_argument("--batches", nargs="+", type=int, default=[256, 4096])
-    parser.add_argument("--alone", action="store_true", help="leave the peers out")
+    command.add_peers(parser, [*LIBRARIES, "torch", "equinox", "jax"])
     parser.add_argument("--processes", type=int, help="how many compile at once")
     results = Path(__file__).parent / "results"
     parser.add_argument("--output", type=Path, default=results / "device.md")

@@ -9,13 +9,11 @@ installed peers, which `--alone` leaves out; `mlp` has `eqx.nn.MLP` as its only 
 
 import argparse
 import csv
-from contextlib import ExitStack
 from functools import partial
 from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -23,13 +21,11 @@ import numpy as np
 from . import cases, peers
 from .cases import Case
 from .ours import build
-from .processes import Process, Ready
-from .timing import burst, figure, in_turns, seconds, side_by_side, table, waiting
+from .processes import Process, Ready, installed
+from .timing import burst, figure, in_turns, seconds, table, waiting
 from .workloads import WORKLOADS, Workload
 
 RESULTS = Path(__file__).parent / "results"
-# The peers hold a number for each edge and example, several times over.
-MOST_PEER_ENTRIES = 2**28
 
 
 class Cell(NamedTuple):
@@ -60,9 +56,7 @@ class Rivals:
         self.processes, self.makers, self.ready = processes, {}, {}
         for library, process in processes.items():
             process.forget()
-            makers = [partial(v, workload, x) for v in peers.VARIANTS[library].values()]
-            if len(workload.edges) * len(x) > MOST_PEER_ENTRIES:
-                makers = makers[-1:]  # dense products
+            makers = peers.makers(library, workload, x)
             cell = "gradient", "jax.jit"
             found = [process.prepare(partial(make, cell)) for make in makers]
             best = np.argmin(in_turns(*(r.burst for r in found), budget=0.1, turns=3))
@@ -115,12 +109,8 @@ def cells_of(graph: str, options: argparse.Namespace) -> list[Cell]:
     net = build(workload)
     print(f"`{graph}`: {net!r}\n", flush=True)
     cells = [measure(graph, None, case, {}) for case in cases.structure(workload, net)]
-    libraries = ["equinox"] if graph == "mlp" else peers.installed("connex", "kpnn2")
-    with ExitStack() as stack:
-        processes = {
-            library: stack.enter_context(Process(library))
-            for library in ([] if options.alone else libraries)
-        }
+    libraries = ["equinox"] if graph == "mlp" else ["connex", "kpnn2"]
+    with installed([] if options.alone else libraries) as processes:
         for batch in options.batches:
             x = workload.examples(batch)
             rivals, xs = Rivals(processes, workload, x), jnp.asarray(x)
@@ -159,20 +149,6 @@ def report(cells: list[Cell], batches: list[int]) -> str:
     return table([*header, "first call (s)", "connex's", "MiB"], lines)
 
 
-def one_example(seed: int) -> str:
-    net = build(WORKLOADS["small"](seed=seed))
-    width = round(len(net.flat_params()) / (net.in_size + net.out_size + 1))
-    mlp = eqx.nn.MLP(
-        net.in_size, net.out_size, width, 1, jnp.tanh, key=jax.random.key(0)
-    )
-    call, x = eqx.filter_jit(cases.batched), jnp.ones(net.in_size)
-    ours, theirs = side_by_side(waiting(call, net, x), waiting(call, mlp, x))
-    return (
-        f"One example through `small`: {ours * 1e6:.0f} us, {ours / theirs:.2f} of an "
-        "`eqx.nn.MLP` with as many parameters."
-    )
-
-
 def plot(cells: list[Cell]) -> None:
     from matplotlib.figure import Figure
 
@@ -203,7 +179,6 @@ def main(options: argparse.Namespace) -> None:
     for graph in options.graphs:
         cells += (own := cells_of(graph, options))
         print(report(own, options.batches), end="\n\n", flush=True)
-    print(one_example(options.seed))
     with open(RESULTS / "features.csv", "w", newline="") as file:
         csv.writer(file).writerows([Cell._fields, *cells])
     plot(cells)

@@ -1,106 +1,103 @@
-"""The headline: one gradient on each workload, beside the peers.
+"""The headline: one gradient on each workload, beside the peers and plain C.
 
-python -m benchmarks.gradient [WORKLOAD ...] [--batch 256] [--seed 0]
+python -m benchmarks.gradient [WORKLOAD ...] [--alone | --peers c torch] [--checkout PATH]
 
-Each library runs in a process of its own, and one that is not installed is shown as
-missing. The processes take turns at being timed.
+Each contender gets a new process for each workload, and they take turns at being timed.
+The start is the time from the edge list to the first gradient, after the imports.
 """
 
 import argparse
-import statistics
 import sys
+from collections.abc import Iterator
 from contextlib import ExitStack
 from functools import partial
 
-import numpy as np
+from . import command, ours, peers
+from .processes import Missing, Process
+from .timing import in_turns, ratio, summary
+from .workloads import HEADLINE, NAMED, WORKLOADS, Workload, load
 
-from . import ours, peers
-from .processes import Process, Ready
-from .timing import in_turns, table
-from .workloads import WORKLOADS, Workload
-
-LIBRARIES = "gffn", "connex", "kpnn2", "torch", "equinox"
-
-
-def prepare(process: Process, library: str, workload: Workload, x: np.ndarray) -> Ready:
-    """A peer gets the best step of its variants, and the quickest start of any."""
-    if library == "gffn":
-        own = (partial(f, workload, x) for f in (ours.step, ours.verify))
-        return process.prepare(*own)
-    found = [
-        process.prepare(partial(v, workload, x))
-        for v in peers.VARIANTS[library].values()
-    ]
-    times = in_turns(*(ready.burst for ready in found), budget=0.5)
-    return min(found, key=lambda r: r.start)._replace(
-        burst=found[np.argmin(times)].burst
-    )
+LIBRARIES = "connex", "kpnn2"
+RIVALS = {
+    "best": "the best library",
+    "torch": "`torch.sparse`",
+    "c": "plain C",
+    "checkout": "the other checkout",
+}
+# Below this many milliseconds, JAX's dispatch outweighs the work that C does.
+LEAST_IN_C = 0.1
 
 
-def measure(name: str, options: argparse.Namespace) -> tuple[dict, dict]:
-    """By library: the milliseconds of a step, and the seconds to the first one."""
-    try:
-        workload = WORKLOADS[name](seed=options.seed)
-    except FileNotFoundError:
-        return {}, {}
+def measure(workload: Workload, names: list[str], options) -> tuple[dict, dict]:
+    """By contender: the milliseconds of a step, and the seconds to the first one."""
     x, found = workload.examples(options.batch), {}
-    others = [] if options.alone else peers.installed("connex", "kpnn2", "torch")
     with ExitStack() as stack:
-        for library in ["gffn", *others, *["equinox"] * (name == "mlp")]:
-            process = stack.enter_context(Process(library))
-            found[library] = prepare(process, library, workload, x)
-        times = in_turns(*(r.burst for r in found.values()), budget=3.0, turns=10)
-    steps = {library: t * 1e3 for library, t in zip(found, times, strict=True)}
-    return steps, {library: ready.start for library, ready in found.items()}
+        for name, checkout in ("gffn", None), ("checkout", options.checkout):
+            if name in names:
+                process = stack.enter_context(Process("gffn", checkout))
+                calls = (partial(f, workload, x) for f in (ours.step, ours.verify))
+                found[name] = process.prepare(*calls)
+        for name in filter(peers.VARIANTS.get, names):
+            try:
+                process = stack.enter_context(Process(name))
+                found[name] = process.fastest(peers.makers(name, workload, x))
+            except Missing as error:
+                print(error, file=sys.stderr)
+        bursts = (ready.burst for ready in found.values())
+        times = in_turns(*bursts, budget=options.seconds, turns=10)
+    steps = {name: time * 1e3 for name, time in zip(found, times, strict=True)}
+    steps["best"] = min(filter(None, map(steps.get, LIBRARIES)), default=None)
+    return steps, {name: ready.start for name, ready in found.items()}
 
 
-def ratio(numerator: float | None, denominator: float | None) -> float | None:
-    return numerator / denominator if numerator and denominator else None
-
-
-def main(options: argparse.Namespace) -> None:
-    rows, notes = [], []
-    for name in options.workloads or WORKLOADS:
-        steps, starts = measure(name, options)
-        own, connex, kpnn2, sparse, equinox = map(steps.get, LIBRARIES)
-        best = min(filter(None, [connex, kpnn2]), default=None)
-        versus = ratio(best, own), sparse, ratio(sparse, own)
-        rows.append(
-            [name, own, connex, kpnn2, *versus, *map(starts.get, LIBRARIES[:2])]
-        )
-        if equinox:
-            notes.append(
-                f"`mlp` takes {own / equinox:.2f} of `eqx.nn.MLP`'s {equinox:.3g} ms."
-            )
-        print(f"{name} done", file=sys.stderr)
-
-    irregular = [
-        row for row in rows if row[0] != "mlp" and not row[0].startswith("fresh")
+def rows(options: argparse.Namespace, steps: dict[str, dict]) -> Iterator[list]:
+    """Also fills `steps`, by workload and contender."""
+    names = ["gffn", *options.peers, *["checkout"] * bool(options.checkout)]
+    libraries = [name for name in LIBRARIES if name in names]
+    rivals = [
+        name for name in RIVALS if name in names or (name == "best" and libraries)
     ]
-    for column, versus in [(4, "the best library"), (6, "`torch.sparse`")]:
-        if ratios := [row[column] for row in irregular if row[column]]:
-            mean = statistics.geometric_mean(ratios)
-            notes.append(
-                f"Geometric mean, {len(ratios)} irregular, against {versus}: {mean:.1f}x."
-            )
-    header = [
-        "Workload",
-        "gffn (ms)",
-        "connex",
-        "kpnn2",
-        "best / gffn",
-        "`torch.sparse`",
-        "/ gffn",
-        "gffn's start (s)",
-        "connex's",
+    starters = [name for name in ("gffn", "connex", "checkout") if name in names]
+    yield [
+        *("Workload", "gffn (ms)", *libraries),
+        *(title for name in rivals for title in (RIVALS[name], "/ gffn")),
+        *(f"{name}'s start (s)" for name in starters),
     ]
-    print(table(header, rows), "", *notes, sep="\n")
+    for title, workload in load(options.workloads or NAMED, options.seed).items():
+        able = [name for name in names if name != "equinox" or title == "mlp"]
+        steps[title], starts = measure(workload, able, options)
+        own = steps[title]
+        yield [
+            *(title, own["gffn"], *map(own.get, libraries)),
+            *(v for t in map(own.get, rivals) for v in (t, ratio(t, own["gffn"]))),
+            *map(starts.get, starters),
+        ]
+
+
+def means(steps: dict[str, dict]) -> Iterator[str]:
+    irregular = [name for name in steps if name != "mlp"]
+    six = [name for name in HEADLINE if name in steps]
+    long = [name for name in irregular if steps[name].get("c", 0) > LEAST_IN_C]
+    for rival, group, names in [
+        ("best", "Of the first six", six),
+        ("torch", "Of the first six", six),
+        ("torch", "Of all irregular graphs", irregular),
+        ("c", f"Of those that take C over {LEAST_IN_C} ms", long),
+        ("checkout", "Of all irregular graphs", irregular),
+    ]:
+        leads = {n: ratio(steps[n].get(rival), steps[n]["gffn"]) for n in names}
+        if found := summary(leads):
+            yield f"- {group}, against {RIVALS[rival]}: {found}."
+    if layers := steps.get("mlp", {}).get("equinox"):
+        share = steps["mlp"]["gffn"] / layers
+        yield f"- `mlp` takes {share:.2f} of `eqx.nn.MLP`'s {layers:.3g} ms."
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("workloads", nargs="*", help=", ".join(WORKLOADS))
-    parser.add_argument("--batch", type=int, default=256)
-    parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--alone", action="store_true", help="leave the peers out")
-    main(parser.parse_args())
+    others = [*LIBRARIES, "torch", "c", "equinox"]
+    parser = command.parser(__doc__, batch=256, peers=others, checkout=True)
+    parser.add_argument("workloads", nargs="*", choices=WORKLOADS)
+    parser.add_argument("--seconds", type=float, default=1, help="to time a contender")
+    measured: dict[str, dict] = {}
+    command.show(rows(parser.parse_args(), measured))
+    print(*means(measured), sep="\n")

@@ -74,11 +74,26 @@ def _apply(plan: str | None) -> Callable:
     return apply
 
 
+def step_of(net, x: np.ndarray, plan: str | None = None) -> Step:
+    return jax_step(net, x, _apply(plan))
+
+
 def step(workload: Workload, x: np.ndarray, plan: str | None = None) -> Step:
-    return jax_step(build(workload), x, _apply(plan))
+    return step_of(build(workload), x, plan)
 
 
-def _split(workload: Workload, net) -> tuple[np.ndarray, np.ndarray]:
+def flat_params(net) -> np.ndarray:
+    return np.asarray(net.flat_params())
+
+
+def params_without_zeros(net) -> np.ndarray:
+    """Biases start at zero, where a sweep could lose them and products vanish."""
+    flat = flat_params(net)
+    noise = np.random.default_rng(2).standard_normal(flat.shape, np.float32)
+    return flat + (flat == 0) * noise / 10
+
+
+def split(workload: Workload, net) -> tuple[np.ndarray, np.ndarray]:
     """Weights and biases, from the flat vector: each node's weights, then its bias."""
     nodes, target = [*net.nodes], workload.edges[:, 1]
     fan_in = np.bincount(target)
@@ -91,8 +106,8 @@ def _split(workload: Workload, net) -> tuple[np.ndarray, np.ndarray]:
 
 def check(workload: Workload, net, x: np.ndarray, gradient) -> None:
     """Compares the gradient of mean(y^2) with the reference."""
-    expected = reference.gradient(workload, *_split(workload, net), x)[:2]
-    actual = _split(workload, gradient)
+    expected = reference.gradient(workload, *split(workload, net), x)[:2]
+    actual = split(workload, gradient)
     reference.assert_close(np.concatenate(actual), np.concatenate(expected))
 
 
@@ -108,10 +123,9 @@ def errors(workload: Workload, x: np.ndarray, plan: str | None, gradient) -> lis
     import jax
 
     rng, built, apply = np.random.default_rng(1), build(workload), _apply(plan)
-    flat = np.asarray(built.flat_params())
+    flat = params_without_zeros(built)
     noise = partial(rng.standard_normal, dtype=np.float32)
-    # Biases start at zero, where a sweep could lose them unnoticed.
-    net = built.with_flat_params(flat + (flat == 0) * noise(flat.shape) / 10)
+    net = built.with_flat_params(flat)
     dots = built.with_flat_params(noise(flat.shape) / 10), noise(x.shape)
 
     @jax.jit
@@ -120,15 +134,15 @@ def errors(workload: Workload, x: np.ndarray, plan: str | None, gradient) -> lis
         return apply(net, x), jax.jvp(apply, (net, x), dots)[1], *bars
 
     def distance(bars, expected) -> float:
-        actual = _split(workload, bars)
+        actual = split(workload, bars)
         return reference.error(np.concatenate(actual), np.concatenate(expected[:2]))
 
     y, y_dot, net_bar, x_bar = sweeps(net, x, dots)
-    weight, bias = _split(workload, net)
+    weight, bias = split(workload, net)
     value = reference.forward(workload, weight, bias, x)
-    dot = reference.direct(workload, weight, value, *_split(workload, dots[0]), dots[1])
+    dot = reference.direct(workload, weight, value, *split(workload, dots[0]), dots[1])
     bars = reference.backprop(workload, weight, value)
-    timed = reference.gradient(workload, *_split(workload, built), x)
+    timed = reference.gradient(workload, *split(workload, built), x)
     return [
         reference.error(y, value[workload.outputs].T),
         reference.error(y_dot, dot),

@@ -6,14 +6,12 @@ one library only.
 
 from collections.abc import Callable
 from functools import partial
-from importlib.util import find_spec
-from itertools import pairwise
 
 import numpy as np
 
-from . import reference
+from . import plain, reference
 from .timing import Step, waiting
-from .workloads import Workload, depths
+from .workloads import Workload, by_level, depths
 
 
 def jax_step(model: object, x: np.ndarray, apply: Callable) -> Step:
@@ -78,20 +76,11 @@ def equinox(workload: Workload, x: np.ndarray, cell=None) -> Step:
     return _jax_peer(model, lambda m, x: jax.vmap(m)(x), x, cell)
 
 
-def _by_level(workload: Workload) -> tuple:
-    """Edges between nodes numbered level by level, weights, and each level's bounds."""
-    depth = depths(workload.edges, workload.n_nodes)
-    source, target = np.argsort(np.argsort(depth, kind="stable"))[workload.edges].T
-    fan_in = np.bincount(target)[target]
-    weight = np.random.default_rng(0).normal(size=len(source)) / np.sqrt(fan_in)
-    return source, target, weight, [*pairwise(np.cumsum(np.bincount(depth)).tolist())]
-
-
-def masked_dense(workload: Workload, x: np.ndarray) -> Step:
+def masked_dense_model(workload: Workload) -> tuple[object, Callable]:
     """In plain JAX, a masked matrix for each level over the span of nodes that it reads."""
     import jax.numpy as jnp
 
-    source, target, weight, levels = _by_level(workload)
+    source, target, weight, levels = by_level(workload)
     layers, spans, masks = [], [], []
     for start, stop in levels:
         own = (start <= target) & (target < stop)
@@ -111,12 +100,18 @@ def masked_dense(workload: Workload, x: np.ndarray) -> Step:
             values = jnp.concatenate([values, jnp.tanh(z)], 1)
         return z
 
-    step = jax_step((layers, masks), x, apply)
+    return (layers, masks), apply
+
+
+def masked_dense(workload: Workload, x: np.ndarray) -> Step:
+    model, apply = masked_dense_model(workload)
+    step = jax_step(model, x, apply)
+    source, target, weight, levels = by_level(workload)
     biases = np.zeros(workload.n_nodes)
     expected = reference.gradient(workload, weight, biases, x)[0]
     own = target < levels[0][1]
     actual = np.asarray(step()[0][0][0])
-    actual = actual[source[own] - spans[0][0], target[own] - levels[0][0]]
+    actual = actual[source[own] - source[own].min(), target[own] - levels[0][0]]
     reference.assert_close(actual, expected[own])
     return step
 
@@ -175,7 +170,19 @@ def kpnn2(workload: Workload, x: np.ndarray, cell=None, *, layer: str) -> Step:
         model.zero_grad()
         model(batch).square().mean().backward()
 
+    def of_one(params, example):
+        return torch.func.functional_call(model, params, (example[None],))[0]
+
+    def input_jacobian():
+        """A backward pass for each output, since the packed layer cannot be mapped."""
+        leaf = batch.detach().requires_grad_()
+        sums = model(leaf).sum(0)
+        return [torch.autograd.grad(y, leaf, retain_graph=True) for y in sums]
+
+    jacobian = torch.func.vmap(torch.func.jacrev(of_one), (None, 0))
     work = {
+        "Jacobian": lambda: jacobian(params, batch),
+        "input Jacobian": input_jacobian,
         "forward": torch.no_grad()(lambda: model(batch)),
         "gradient": gradient,
         "JVP": lambda: torch.func.jvp(apply, (params,), (params,)),
@@ -188,7 +195,7 @@ def torch_sparse(workload: Workload, x: np.ndarray) -> Step:
     """Per level one CSR product each way, and one `sampled_addmm` for all weights."""
     torch, wait = _torch()
     n = workload.n_nodes
-    source, target, weight, levels = _by_level(workload)
+    source, target, weight, levels = by_level(workload)
 
     def csr(rows, columns, start, stop):
         own = (start <= rows) & (rows < stop)
@@ -231,6 +238,7 @@ VARIANTS = {
     "torch": {"CSR": torch_sparse},
     "equinox": {"MLP": equinox},
     "jax": {"masked dense": masked_dense},
+    "c": {f"tiles of {n}": partial(plain.step, tile=n) for n in (16, 32, 64, 128)},
 }
 
 
@@ -240,5 +248,10 @@ def is_too_large(variant: str, workload: Workload, batch: int) -> bool:
     return gathers and len(workload.edges) * batch > 2**28
 
 
-def installed(*libraries: str) -> list[str]:
-    return [library for library in libraries if find_spec(library)]
+def makers(library: str, workload: Workload, x: np.ndarray) -> list[Callable]:
+    """The library's variants that fit in memory."""
+    return [
+        partial(make, workload, x)
+        for variant, make in VARIANTS[library].items()
+        if not is_too_large(variant, workload, len(x))
+    ]

@@ -9,15 +9,15 @@ import subprocess
 import sys
 import traceback
 import warnings
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from .timing import Burst, Step, burst, seconds
+from .timing import Burst, Step, burst, in_turns, seconds
 
 ENVIRONMENT = {
     # Otherwise the first JAX process takes most of a GPU's memory.
@@ -69,12 +69,14 @@ def serve() -> None:
         answers.flush()
 
 
-def _load(library: str, checkout: str | None) -> None:
+def _load(module: str, checkout: str | None) -> None:
     if checkout:
         sys.path.insert(0, checkout)
-    if not find_spec(library):
-        raise Missing(f"{library} is not installed")
-    import_module(library)
+    if not find_spec(module):
+        raise Missing(f"{module} is not installed")
+    loaded = import_module(module)
+    if checkout and not Path(loaded.__file__).is_relative_to(checkout):
+        raise FileNotFoundError(f"{checkout} has no {module}")
     if jax := sys.modules.get("jax"):
         jax.random.key(0)  # starts the back end
 
@@ -103,12 +105,13 @@ class Process:
     """
 
     def __init__(self, library: str, checkout: str | None = None):
-        python = find_spec(library) and sys.executable
+        module = "numpy" if library == "c" else library
+        python = find_spec(module) and sys.executable
         python = python or os.environ.get("GFFN_PEERS_PYTHON")
         if not python:
             raise Missing(f"{library} is not installed")
         self.library = library
-        self.loading = partial(_load, library, checkout and os.path.abspath(checkout))
+        self.loading = partial(_load, module, checkout and os.path.abspath(checkout))
         self.child = subprocess.Popen(
             [python, "-c", f"from {__name__} import serve; serve()"],
             stdin=subprocess.PIPE,
@@ -141,10 +144,13 @@ class Process:
             raise error
         return result
 
-    def run(self, function: Callable, *arguments: object) -> Any:
+    def load(self) -> None:
         if self.loading:
             self._ask(self.loading)
             self.loading = None
+
+    def run(self, function: Callable, *arguments: object) -> Any:
+        self.load()
         return self._ask(partial(function, *arguments))
 
     def prepare(self, make: Callable, verify: Callable | None = None) -> Ready:
@@ -152,5 +158,25 @@ class Process:
         number, *found = self.run(_prepare, make, verify)
         return Ready(*found, partial(self.run, _burst, number))
 
+    def fastest(self, makers: Iterable[Callable]) -> Ready:
+        """The best step of a library's variants, with the quickest start of any."""
+        found = [self.prepare(make) for make in makers]
+        times = in_turns(*(ready.burst for ready in found), budget=0.1, turns=3)
+        best = found[times.index(min(times))]
+        return min(found, key=lambda ready: ready.start)._replace(burst=best.burst)
+
     def forget(self) -> None:
         self.run(_forget)
+
+
+@contextmanager
+def installed(libraries: Iterable[str]) -> Iterator[dict[str, Process]]:
+    """A process for each of the libraries that an interpreter has."""
+    with ExitStack() as stack:
+        found = {}
+        for library in libraries:
+            with suppress(Missing):
+                process = stack.enter_context(Process(library))
+                process.load()
+                found[library] = process
+        yield found

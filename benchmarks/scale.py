@@ -1,18 +1,34 @@
-"""Very large and very deep graphs, each in a process of its own.
+"""The time from an edge list to its first gradient, from tiny graphs to very large ones.
 
-python -m benchmarks.scale
+python -m benchmarks.scale [sizes] [large]
 """
 
-import multiprocessing
 import resource
+import statistics
 import sys
 import time
-from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 
 import numpy as np
 
-from .peers import jax_step
-from .timing import seconds, table
+from . import command, ours
+from .processes import Process
+from .timing import seconds
+from .workloads import window
+
+
+def sizes(options):
+    """Of three graphs of each size, the first in a new process, and the others after it."""
+    yield "Neurons", "In a new process (s)", "A later graph (s)"
+    for size in 10, 20, 30, 40, 60, 100, 1000:
+        starts = []
+        with Process("gffn", options.checkout) as process:
+            for seed in range(3):
+                workload = window(12, size, 4, None, 2, seed=3 * options.seed + seed)
+                x = workload.examples(options.batch)
+                calls = (partial(f, workload, x) for f in (ours.step, ours.verify))
+                starts.append(process.prepare(*calls).start)
+        yield size, starts[0], statistics.mean(starts[1:])
 
 
 def edges_of(n_neurons: int, fan: int, span: int) -> np.ndarray:
@@ -34,7 +50,7 @@ def measure(n_neurons: int, fan: int, span: int) -> list:
     net = gffn.from_edges(edges, key=jax.random.key(0))
     built = time.perf_counter() - start
     x = np.random.default_rng(0).normal(size=(32, net.in_size)).astype(np.float32)
-    step = jax_step(net, x, lambda net, x: jax.vmap(net)(x))
+    step = ours.step_of(net, x)
     gradient, first = step(), time.perf_counter() - start
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     peak /= 2**30 if sys.platform == "darwin" else 2**20
@@ -59,18 +75,16 @@ def measure(n_neurons: int, fan: int, span: int) -> list:
     ]
 
 
+def large(options):
+    """At batch 32."""
+    from . import scale  # since another process cannot import `__main__`
+
+    times = "build (s)", "first gradient (s)", "next (ms)"
+    yield "Neurons", "Edges", "Levels", *times, "peak (GiB)"
+    for shape in (10**5, 10, 20_000), (10**6, 10, 200_000), (10_000, 2, 2):
+        with Process("gffn", options.checkout) as process:
+            yield process.run(scale.measure, *shape)
+
+
 if __name__ == "__main__":
-    shapes = [(10**5, 10, 20_000), (10**6, 10, 200_000), (10_000, 2, 2)]
-    context = multiprocessing.get_context("spawn")
-    with ProcessPoolExecutor(1, context, max_tasks_per_child=1) as pool:
-        rows = [pool.submit(measure, *shape).result() for shape in shapes]
-    header = [
-        "Neurons",
-        "Edges",
-        "Levels",
-        "build (s)",
-        "first gradient (s)",
-        "next (ms)",
-        "peak (GiB)",
-    ]
-    print(table(header, rows))
+    command.run(__doc__, [sizes, large], batch=256, checkout=True)

@@ -1,13 +1,18 @@
 """How every figure is measured and printed."""
 
+import os
 import statistics
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 
 Step = Callable[[], object]
 """A call that does the work once and waits for it."""
 Burst = Callable[[float], list[float]]
+
+
+def n_cores() -> int:
+    return getattr(os, "process_cpu_count", os.cpu_count)()
 
 
 def waiting(function: Callable, *arguments: object) -> Step:
@@ -80,7 +85,10 @@ def figure(value: object) -> str:
     return "missing" if value is None else str(value)
 
 
+def line(cells: Iterable[object]) -> str:
+    return "| " + " | ".join(map(figure, cells)) + " |"
+
+
 def table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
     """A Markdown table."""
-    lines = [header, ["---"] * len(header), *rows]
-    return "\n".join("| " + " | ".join(map(figure, line)) + " |" for line in lines)
+    return "\n".join(map(line, [header, ["---"] * len(header), *rows]))

@@ -1,30 +1,28 @@
 """Levenberg-Marquardt's time to a given error beside its peers, and the cost of `fit`.
 
-Run `python -m benchmarks.training [PROBLEM ... | overhead]`. Each contender runs in a
-process of its own, from the same weights on the same data, in float32. Imports are local
-because no environment needs all peers; `--python` names further ones to look in.
+python -m benchmarks.training [to_error] [overhead]
+
+Each contender runs in a process of its own, from the same weights on the same data, in
+float32. Imports are local because no environment needs all peers.
 """
 
-import argparse
-import json
 import math
 import statistics
-import subprocess
-import sys
 import time
 from collections.abc import Callable, Iterator
 from functools import partial
-from itertools import count, pairwise
+from itertools import count, pairwise, product
 from typing import NamedTuple
 
 import numpy as np
 
-from .timing import side_by_side, table
+from . import command
+from .ours import build
+from .processes import installed
+from .timing import side_by_side
 from .workloads import WORKLOADS
 
 MOST_SECONDS = 5.0
-MISSING = 3
-"""The exit status of a contender that is not installed."""
 
 Layers = list[tuple[np.ndarray, np.ndarray]]
 Train = Callable[[], Iterator[tuple[int, float, Callable[[], Layers]]]]
@@ -196,16 +194,17 @@ def with_torch(task: Task) -> Train:
 
 
 CONTENDERS = {
-    "gffn": with_gffn,
-    "vmap(jacrev)": with_jacrev,
-    "optimistix": with_optimistix,
-    "torch-levenberg-marquardt": with_torch,
+    "gffn": ("gffn", with_gffn),
+    "vmap(jacrev)": ("jax", with_jacrev),
+    "optimistix": ("optimistix", with_optimistix),
+    "torch-levenberg-marquardt": ("torch_levenberg_marquardt", with_torch),
 }
 
 
-def race(contender: str, task: Task) -> tuple[float, float]:
+def race(contender: str, problem: str, seed: int) -> tuple[float, float]:
     """The steps and seconds to the target, once compiled; infinite if it is missed."""
-    train = CONTENDERS[contender](task)
+    task = PROBLEMS[problem](seed)
+    train = CONTENDERS[contender][1](task)
     next(train())
     start = time.perf_counter()
     for steps, error, weights in train():
@@ -221,34 +220,24 @@ def race(contender: str, task: Task) -> tuple[float, float]:
     return math.inf, math.inf
 
 
-def _in_own_process(pythons: list[str], *worker: str) -> list[list[float]] | None:
-    for python in pythons:
-        command = [python, "-m", "benchmarks.training", "--worker", *worker]
-        process = subprocess.run(command, stdout=subprocess.PIPE, text=True)
-        if process.returncode != MISSING:
-            process.check_returncode()
-            return json.loads(process.stdout.splitlines()[-1])
-    return None
+def to_error(options):
+    from . import training  # since another process cannot import `__main__`
 
-
-def time_to_error(problem: str, seeds: int, pythons: list[str]) -> str:
-    rows = []
-    for name in CONTENDERS:
-        runs = _in_own_process(pythons, name, problem, str(seeds))
-        if runs is None:
-            rows.append([name, None, None, None])
-            continue
+    yield "Problem", "Contender", "Steps", "Seconds"
+    for problem, (name, (library, _)) in product(PROBLEMS, CONTENDERS.items()):
+        with installed([library]) as found:
+            if not found:
+                yield problem, name, None, None
+                continue
+            runs = [
+                found[library].run(training.race, name, problem, s) for s in range(3)
+            ]
         steps, seconds = map(statistics.median, zip(*runs, strict=True))
-        if seconds == math.inf:
-            rows.append([name, "", f"over {MOST_SECONDS:g}", ""])
-        else:
-            rows.append(
-                [name, steps, seconds, seconds / (rows[0][2] if rows else seconds)]
-            )
-    return table([problem, "Steps", "Seconds", "Times gffn's"], rows)
+        missed = "", f"over {MOST_SECONDS:g}"
+        yield problem, name, *(missed if seconds == math.inf else (steps, seconds))
 
 
-def overhead(workload: str, batch: int = 256, n_batches: int = 8) -> list[object]:
+def in_fit(workload: str, batch: int = 256, n_batches: int = 8) -> list[object]:
     """A step inside `fit`, with all that a call of it costs, beside a bare jitted one."""
     import jax
     import optax
@@ -256,7 +245,7 @@ def overhead(workload: str, batch: int = 256, n_batches: int = 8) -> list[object
     import gffn
 
     graph, key, adam = WORKLOADS[workload](), jax.random.key(0), optax.adam(1e-3)
-    net = gffn.from_edges(graph.edges, graph.inputs, graph.outputs, key=key)
+    net = build(graph)
     xs = graph.examples(batch * n_batches)
     ys = np.zeros((len(xs), net.out_size), np.float32)
     epochs = 50
@@ -285,29 +274,11 @@ def overhead(workload: str, batch: int = 256, n_batches: int = 8) -> list[object
     return [workload, epochs * n_batches, *times, times[1] / times[0]]
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", default=[*PROBLEMS, "overhead"])
-    parser.add_argument("--seeds", type=int, default=3)
-    parser.add_argument("--python", action="append", default=[sys.executable])
-    parser.add_argument("--worker", nargs=3, help=argparse.SUPPRESS)
-    arguments = parser.parse_args()
-    if arguments.worker:
-        contender, problem, seeds = arguments.worker
-        tasks = map(PROBLEMS[problem], range(int(seeds)))
-        try:
-            print(json.dumps([race(contender, own) for own in tasks]))
-        except ModuleNotFoundError:
-            sys.exit(MISSING)
-        return
-    for part in arguments.parts:
-        if part == "overhead":
-            header = ["Workload", "Steps", "Bare (ms)", "In `fit` (ms)", "Ratio"]
-            rows = [overhead(name) for name in ("small", "mlp", "deep", "random")]
-            print(table(header, rows), end="\n\n")
-        else:
-            print(time_to_error(part, arguments.seeds, arguments.python), end="\n\n")
+def overhead(options):
+    yield "Workload", "Steps", "Bare (ms)", "In `fit` (ms)", "Ratio"
+    yield from map(in_fit, options.workloads)
 
 
 if __name__ == "__main__":
-    main()
+    workloads = ["small", "mlp", "deep", "random"]
+    command.run(__doc__, [to_error, overhead], workloads=workloads)

@@ -6,6 +6,7 @@ import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
@@ -110,6 +111,15 @@ def depths(edges: np.ndarray, n_nodes: int) -> np.ndarray:
     return depth
 
 
+def by_level(workload: Workload) -> tuple:
+    """Edges between nodes numbered level by level, weights, and each level's bounds."""
+    depth = depths(workload.edges, workload.n_nodes)
+    source, target = np.argsort(np.argsort(depth, kind="stable"))[workload.edges].T
+    fan_in = np.bincount(target)[target]
+    weight = np.random.default_rng(0).normal(size=len(source)) / np.sqrt(fan_in)
+    return source, target, weight, [*pairwise(np.cumsum(np.bincount(depth)).tolist())]
+
+
 def fresh(family: str, *, seed=0) -> Workload:
     """A graph whose shape, and not only whose wiring, comes from the seed."""
     draw = np.random.default_rng(seed).integers
@@ -130,10 +140,12 @@ WORKLOADS: dict[str, Callable[..., Workload]] = {
     "shallow": partial(layered, [5000, 60, 1], 150),
     "reactome": reactome,
     "mlp": partial(layered, [64, 256, 256, 10]),
+    "medium": partial(window, 16, 300, 6, 150, 4),
     "fresh-window": partial(fresh, "window"),
     "fresh-layered": partial(fresh, "layered"),
 }
-NAMED = [name for name in WORKLOADS if not name.startswith("fresh")]
+HEADLINE = ["small", "sparse", "random", "deep", "cascade", "drugcell"]
+NAMED = [*HEADLINE, "shallow", "reactome", "mlp"]
 
 
 def load(names: list[str], seed: int = 0) -> dict[str, Workload]:
