@@ -16,8 +16,10 @@ class Cpu:
     """LLVM's triple, processor and features; by default this machine's."""
     vector_bytes: int | None = None
     """Of a register; by default the target's."""
-    most_registers: int = 8
-    """In a row of a tile."""
+    row_registers: int = 4
+    """In a tile's row. Back-propagation holds three rows at once."""
+    cache_bytes: int = 2**21
+    """Rows that outgrow this are no longer than two cache lines."""
     shared_work: int = 2**19
     """The least that repays waking another thread."""
     most_kept_bytes: int = 2**24
@@ -39,10 +41,9 @@ class Cpu:
     ) -> int:
         """A long tile spreads the cost of reading the tables over more examples."""
         threads = max(min(cores, self.work(walk, batch) // 1000), 1)
-        fits = self.most_tile_bytes // (walk.circuit.n_rows * itemsize)
-        most = min(
-            self.most_registers * lanes, max(min(batch // threads, fits), 8), batch
-        )
-        sizes = 2 ** np.arange(most.bit_length())
+        example_bytes = walk.circuit.n_rows * itemsize
+        cached = min(self.row_registers * lanes, self.cache_bytes // example_bytes)
+        most = min(max(cached, 128 // itemsize), self.most_tile_bytes // example_bytes)
+        sizes = 2 ** np.arange(min(max(most, 8), batch).bit_length())
         turns = -(-batch // (sizes * threads))
         return int(sizes[np.argmin(turns * (np.maximum(sizes, lanes) + 2 * lanes))])

@@ -19,6 +19,8 @@ _MOST_LANES = 16
 
 class Sweep(NamedTuple):
     has_arguments: bool
+    recomputes: bool = False
+    """Whether each tile repeats the forward sweep, for lack of residuals."""
     passes: bool = True
     """Whether derivatives pass along edges; see `Route.local`."""
     gives_own: bool = False
@@ -30,16 +32,11 @@ class Header(NamedTuple):
     """Counts and bounds, as integers here and as values in a kernel."""
 
     batch: Any
-    n_inputs: Any
-    n_earlier: Any
-    n_scale: Any
-    n_results: Any
     first_row: Any
     stop_row: Any
     first_unit: Any
     stop_unit: Any
     n_cleared: Any = 0
-    n_seeds: Any = 0
     first_pull: Any = 0
     first_visit: Any = 0
     first_outer_visit: Any = 0
@@ -70,16 +67,31 @@ def checked(name: str, table: Any, stop: Any, start: Any = 0) -> np.ndarray:
     return table.astype(np.int32)
 
 
+def room(
+    walk: Walk, sweep: Sweep, has_derivatives: bool, stage: int
+) -> tuple[np.ndarray, int]:
+    """Where each array of the `Room` starts, and the number of its rows in all."""
+    n_rows, fan_in = walk.circuit.n_rows, walk.units.sources.lengths
+    n_terms = fan_in[~_is_sum(walk)[walk.units.body]].max(initial=0)
+    lengths = Room(
+        values=n_rows,
+        arguments=n_rows * (sweep.has_arguments and sweep.recomputes),
+        scale=np.count_nonzero(walk.circuit.dropout) + 1,
+        terms=n_terms,
+        partials=n_terms,
+        stage=stage,
+        derivatives=(n_rows + 1) * has_derivatives,
+        total_bars=n_rows * sweep.gives_own,
+    )
+    *starts, total = offsets(lengths)
+    own = Room(*starts)
+    own = own if sweep.gives_own else own._replace(total_bars=own.derivatives)
+    return checked("rows", own, np.inf), int(total)
+
+
 def _is_sum(walk: Walk) -> np.ndarray:
     names = [family.neuron.reduction if family else "sum" for family in walk.families]
     return np.array([REDUCTIONS[name].partials is None for name in names])
-
-
-def most_terms(walk: Walk) -> int:
-    """The largest fan-in among the units whose terms are not summed."""
-    return int(
-        walk.units.sources.lengths[~_is_sum(walk)[walk.units.body]].max(initial=0)
-    )
 
 
 def forward_tables(walk: Walk) -> dict[str, np.ndarray]:
@@ -109,6 +121,12 @@ def forward_tables(walk: Walk) -> dict[str, np.ndarray]:
     ]
     sources = checked("sources", units.sources.values, np.repeat(units.row, fan_in))
     return {"units": np.stack(columns, 1), "sources": sources}
+
+
+def port_table(walk: Walk, rows: Indices, by_example: bool) -> np.ndarray:
+    """The number of rows, whether their array lies transposed, and the rows."""
+    own = checked("ports", rows, walk.circuit.n_rows)
+    return np.append(np.array([len(own), by_example], np.int32), own)
 
 
 def seed_tables(walk: Walk, seeded: Indices, cleared: Indices) -> dict[str, np.ndarray]:

@@ -1,7 +1,6 @@
 """Compiles a kernel for this processor, and has XLA call it."""
 
 import ctypes
-import hashlib
 import math
 import os
 import threading
@@ -15,6 +14,7 @@ import numpy as np
 from jaxtyping import Array
 from llvmlite import binding, ir
 
+from ....graph import digest
 from .._code import Buffer, Code
 from .._llvm import optimised, target_machine
 from .._members import over_members
@@ -40,6 +40,8 @@ class Kernel(NamedTuple):
     run: Callable[..., None]
     collect: Callable[..., None] | None
     settings: Any
+    library: str
+    """The source of functions that it shares with other kernels."""
 
 
 type Signature = tuple[tuple[str, np.dtype], ...]
@@ -101,21 +103,27 @@ def source(kernel: Kernel, operands: Signature, results: Signature) -> ir.Module
     return module
 
 
-def _machine(target: Target) -> binding.TargetMachine:
-    return target_machine(*target)
-
-
 _lock = threading.Lock()
-_registered: set[str] = set()
 
 
 @cache
 def _engine(target: Target) -> binding.ExecutionEngine:
     """Holds all machine code until the process ends, as XLA's table of handlers does."""
-    machine = _machine(target)
-    return binding.create_mcjit_compiler(
-        optimised(str(_threads.source()), machine), machine
-    )
+    machine = target_machine(*target)
+    runtime = optimised(str(_threads.source()), machine)
+    return binding.create_mcjit_compiler(runtime, machine)
+
+
+@cache
+def _load(text: str, target: Target) -> None:
+    _engine(target).add_module(optimised(text, target_machine(*target)))
+    _engine(target).finalize_object()
+
+
+@cache
+def _register(name: str, target: Target) -> None:
+    handler = ctypes.CFUNCTYPE(None)(_engine(target).get_function_address(name))
+    jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(handler), "cpu")
 
 
 @lru_cache(maxsize=1024)
@@ -126,17 +134,11 @@ def _handler(
     any process that loads a program from JAX's persistent cache.
     """
     text = str(source(kernel, operands, results))
-    name = f"gffn_{hashlib.sha256(repr((text, target)).encode()).hexdigest()[:32]}"
+    name = f"gffn_{digest(text, target).hex()[:32]}"
     with _lock:
-        if name not in _registered:
-            engine = _engine(target)
-            engine.add_module(
-                optimised(text.replace('@"handler"', f"@{name}"), _machine(target))
-            )
-            engine.finalize_object()
-            handler = ctypes.CFUNCTYPE(None)(engine.get_function_address(name))
-            jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(handler), "cpu")
-            _registered.add(name)
+        _load(kernel.library, target)
+        _load(text.replace('@"handler"', f"@{name}"), target)
+        _register(name, target)
     return name
 
 

@@ -16,6 +16,7 @@ from .._local import Local, Rows, Unit, field_name
 from .._rules import Rules
 from .._values import Value, fold, row_sums
 from ._compile import Job
+from ._ports import Passage, Way, move
 from ._reductions import Slots, joined
 from ._tile import Indirect, Mirrored, Packed, Tile, tiles
 
@@ -29,8 +30,6 @@ class Settings(NamedTuple):
     tile: int
     lanes: int
     """Of one register."""
-    by_example: frozenset[str]
-    """The buffers of shape `[batch, rows]`. The others have `[rows, batch]`."""
 
 
 class Edges(NamedTuple):
@@ -48,12 +47,8 @@ class _Walk:
     """The code for one tile."""
 
     def __init__(self, job: Job, tile: Tile, scratch: Buffer, settings: Settings):
-        self.code, self.buffers, self.tile, self.settings = (
-            job.code,
-            job.buffers,
-            tile,
-            settings,
-        )
+        self.code, self.buffers = job.code, job.buffers
+        self.tile, self.settings = tile, settings
         self.header, self.sweep = _fields(Header, job.buffers["header"]), settings.sweep
         self.zero = job.code.value(0, settings.dtype).spread(tile.size)
         whole = Packed(scratch, tile.size)
@@ -62,34 +57,17 @@ class _Walk:
         self.slots = Slots(self.room.terms, self.room.partials, self.zero)
         self.rows: dict[str, Rows] = {"values": self.room.values}
         if "scale" in self.buffers:
-            self.room.scale[self.header.n_scale] = self.zero.full(1)
-            self.take("scale", self.header.n_scale, self.room.scale, lambda i: i)
+            self.move("take", "scale", self.room.scale)
+            self.room.scale[self.buffers["scale rows"][0]] = self.zero.full(1)
             self.rows["scale"] = Indirect(self.room.scale, self.buffers["scale_of"])
-        self.take("inputs", self.header.n_inputs, self.room.values, lambda i: i)
-        self.take("earlier", self.header.n_earlier, self.room.values)
+        self.move("take", "inputs", self.room.values)
+        self.move("take", "earlier", self.room.values)
 
-    def take(
-        self,
-        name: str,
-        width: Value,
-        rows: Packed,
-        row_of: Callable | None = None,
-        adds: bool = False,
-    ) -> None:
-        if name in self.buffers:
-            row_of = row_of or self.buffers[f"{name} rows"].__getitem__
-            by_example = name in self.settings.by_example
-            self.tile.take(self.buffers[name], width, by_example, rows, row_of, adds)
-
-    def give(self, rows: Packed) -> None:
-        if "results" in self.buffers:
-            by_example, row_of = (
-                "results" in self.settings.by_example,
-                self.buffers["results rows"].__getitem__,
-            )
-            self.tile.give(
-                self.buffers["results"], self.header.n_results, by_example, rows, row_of
-            )
+    def move(self, way: Way, port: str, rows: Packed, adds: bool = False) -> None:
+        if port in self.buffers:
+            table, flag = self.buffers[f"{port} rows"], self.code.value(adds)
+            own = self.buffers[port], rows.buffer, table + 2, table[0], table[1], flag
+            move(way, self.tile, Passage(*own))
 
     def local(self, **rows: Rows) -> Local:
         return Local(
@@ -140,7 +118,7 @@ class _Walk:
 
     def recall(self, direction: int, reads_sources: bool) -> None:
         """Makes the residuals available to a derivative sweep."""
-        if "values" not in self.buffers:
+        if self.sweep.recomputes:
             if self.sweep.has_arguments:
                 self.rows["arguments"] = self.room.arguments
             return self.evaluate(self.local())
@@ -157,7 +135,7 @@ class _Walk:
         """Gives what enters at each row. Rows at which nothing can are never touched."""
         with self.code.loop(0, self.header.n_cleared) as i:
             self.room.derivatives[self.buffers["cleared"][i]] = self.zero
-        self.take("seeds", self.header.n_seeds, self.room.derivatives, adds=True)
+        self.move("take", "seeds", self.room.derivatives, adds=True)
         return Indirect(self.room.derivatives, self.buffers["seed_of"])
 
 
@@ -185,7 +163,7 @@ def forward(
         if "values" in kept:
             kept["values"] = Mirrored(walk.room.values, kept["values"])
         walk.evaluate(walk.local(**kept))
-        walk.give(walk.room.values)
+        walk.move("give", "results", walk.room.values)
 
 
 def direct(
@@ -216,7 +194,7 @@ def direct(
                 return joined("sum", term_dot, unit.fan_in, walk.zero)
 
             local.finish_direct(unit, walk.by_body(unit, total_dot))
-        walk.give(room.derivatives)
+        walk.move("give", "results", room.derivatives)
 
 
 class _Sums:
@@ -331,7 +309,7 @@ class _Backprop:
                 room.derivatives[row] = x_bar
             self.sums.flush_if_full()
         self.sums.flush(self.sums.staged.value)
-        walk.give(room.derivatives)
+        walk.move("give", "results", room.derivatives)
 
 
 def backprop(

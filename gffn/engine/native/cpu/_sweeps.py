@@ -11,12 +11,13 @@ import numpy as np
 from jaxtyping import Array
 
 from ....compiler.native import Cpu, Walk, tables
-from ....compiler.native.tables import Header, Room, Sweep, checked
-from ....graph import Indices, offsets
+from ....compiler.native.tables import Header, Sweep, checked
+from ....graph import Indices
 from ..._segmented import SegmentedArray
 from .._local import field_name
 from .._rules import rules_of
 from . import _kernels as kernels
+from . import _ports
 from ._compile import Kernel, Target, host, launch
 from ._threads import LINE, Needs
 
@@ -85,13 +86,8 @@ class Walker:
         shape = jax.ShapeDtypeStruct((len(self.span), self.batch), self.dtype)
         kept = self._residuals() if keeps else {}
         operands = {"cleared": self._not_computed(self.span).astype(np.int32)}
-        found = self._run(
-            kernels.forward,
-            Sweep(self.has_arguments),
-            operands,
-            dict.fromkeys(kept, shape),
-            exits,
-        )
+        sweep, results = Sweep(self.has_arguments), dict.fromkeys(kept, shape)
+        found = self._run(kernels.forward, sweep, operands, results, exits)
         for name, residual in kept.items():
             residual.set(self.span, found[name])
         return found["results"]
@@ -104,21 +100,13 @@ class Walker:
         exits: Port,
         local: bool,
     ) -> Array:
-        unknown = np.append(
-            self.walk.outer_rows[: 0 if local else None], self._not_computed(exits.rows)
+        sweep, operands = self._derivative(entries, seeds, local)
+        read = np.append(self.walk.outer_rows[: 0 if local else None], exits.rows)
+        operands |= tables.seed_tables(
+            self.walk, entries.rows, self._not_computed(read)
         )
-        operands = tables.seed_tables(self.walk, entries.rows, unknown) | self._fields(
-            "dot", dots
-        )
-        sweep = Sweep(self.has_arguments, not local)
-        return self._run(
-            kernels.direct,
-            sweep,
-            operands | self._recalled(),
-            {},
-            exits,
-            (entries, seeds),
-        )["results"]
+        operands |= self._fields("dot", dots)
+        return self._run(kernels.direct, sweep, operands, {}, exits)["results"]
 
     def backprop(
         self,
@@ -129,32 +117,52 @@ class Walker:
         local: bool,
     ) -> tuple[dict[int, Array], Array]:
         walk, outer = self.walk, self._not_computed(entries.rows)
-        sweep = Sweep(
-            self.has_arguments,
-            not local,
-            len(outer) < len(entries.rows),
-            len(outer) > 0,
+        sweep, operands = self._derivative(exits, seeds, local)
+        sweep = sweep._replace(
+            gives_own=len(outer) < len(entries.rows), gives_outer=len(outer) > 0
         )
         pulls = self._kept((wanted, sweep), lambda: tables.pulls(walk, wanted, sweep))
-        operands = tables.seed_tables(walk, np.append(exits.rows, pulls.pushed), outer)
+        operands |= tables.seed_tables(walk, np.append(exits.rows, pulls.pushed), outer)
         operands |= {"visits": pulls.visits, "stops": pulls.stops, "pulls": pulls.pulls}
         names, results = {}, {}
         for body, field, c in walk.columns:
             if c in wanted:
                 operands[field_name("slots", body, field)] = pulls.slots[c]
                 names[c] = field_name("bar", body, field)
-                results[names[c]] = jax.ShapeDtypeStruct(
-                    (len(pulls.slots[c]) - 1,), self.dtype
-                )
-        operands |= self._recalled()
-        found = self._run(
-            kernels.backprop, sweep, operands, results, entries, (exits, seeds), pulls
-        )
+                results[names[c]] = jax.ShapeDtypeStruct.like(self.columns[c])
+        found = self._run(kernels.backprop, sweep, operands, results, entries, pulls)
         return {c: found[name] for c, name in names.items()}, found["results"]
 
-    def _recalled(self) -> dict[str, Any]:
-        residuals = {} if self.values.is_zero(self.span[:1]) else self._residuals()
-        return {name: own.read(self.span) for name, own in residuals.items()}
+    def _port(self, name: str, port: Port, array: Array) -> dict[str, Any]:
+        array = _fitting(name, array, (len(port.rows), self.batch), self.dtype)
+        table = tables.port_table(self.walk, *port)
+        own = {name: array.T if port.by_example else array, f"{name} rows": table}
+        return own if len(port.rows) else {}
+
+    def _derivative(
+        self, port: Port, seeds: Array, local: bool
+    ) -> tuple[Sweep, dict[str, Any]]:
+        recomputes = self.values.is_zero(self.span[:1])
+        residuals = {} if recomputes else self._residuals()
+        operands = {name: own.read(self.span) for name, own in residuals.items()}
+        sweep = Sweep(self.has_arguments, recomputes, not local)
+        return sweep, operands | self._port("seeds", port, seeds)
+
+    def _point(self, also_read: Indices) -> dict[str, Any]:
+        """What every kernel reads."""
+        walk, inputs, outer = self.walk, np.arange(len(self.x)), self.walk.outer_rows
+        earlier = outer[outer >= len(inputs)]
+        operands = self._port(
+            "earlier", Port(earlier, False), self.values.read(earlier)
+        )
+        if (np.append(outer, also_read) < len(inputs)).any():
+            operands |= self._port("inputs", Port(inputs, True), self.x)
+        if self.scale is not None:
+            places = np.arange(np.count_nonzero(walk.circuit.dropout))
+            operands |= self._port("scale", Port(places, True), self.scale)
+            operands["scale_of"] = walk.circuit.scale_places.astype(np.int32)
+        operands |= self._fields("param", dict(enumerate(self.columns)))
+        return operands | self._kept("forward", lambda: tables.forward_tables(walk))
 
     def _run(
         self,
@@ -162,79 +170,24 @@ class Walker:
         sweep: Sweep,
         operands: dict[str, Any],
         results: dict[str, jax.ShapeDtypeStruct],
-        given_out: Port,
-        seeds: tuple[Port, Array] | None = None,
+        out: Port,
         pulls: tables.Pulls | None = None,
     ) -> dict[str, Array]:
-        walk, circuit, cpu, batch = self.walk, self.walk.circuit, self.cpu, self.batch
-        shapes = results | {
-            "results": jax.ShapeDtypeStruct((len(given_out.rows), batch), self.dtype)
-        }
-        if not batch or not any(shape.size for shape in shapes.values()):
-            return {name: jnp.zeros_like(shape) for name, shape in shapes.items()}
-
-        n_inputs, outer = circuit.n_input_rows, walk.outer_rows
-        read = outer if seeds else np.append(outer, given_out.rows)
-        earlier, dropped = outer[outer >= n_inputs], np.flatnonzero(circuit.dropout)
-        ports: dict[str, tuple[Port, Any]] = {
-            "earlier": (Port(earlier, False), self.values.read(earlier))
-        }
-        if (read < n_inputs).any():
-            ports["inputs"] = Port(np.arange(n_inputs), True), self.x
-        if self.scale is not None:
-            ports["scale"] = Port(dropped, True), self.scale
-            operands["scale_of"] = circuit.scale_places.astype(np.int32)
-        ports |= {"seeds": seeds} if seeds else {}
-        ports |= {"results": (given_out, None)}
-        ports = {name: own for name, own in ports.items() if len(own[0].rows)}
-        for name, (port, array) in ports.items():
-            shape = len(port.rows), batch
-            if name not in ("inputs", "scale"):
-                operands[f"{name} rows"] = checked(name, port.rows, circuit.n_rows)
-            if array is None:
-                results[name] = jax.ShapeDtypeStruct(
-                    shape[:: -1 if port.by_example else 1], self.dtype
-                )
-            else:
-                array = _fitting(name, array, shape, self.dtype)
-                operands[name] = array.T if port.by_example else array
+        walk, cpu, batch, dtype = self.walk, self.cpu, self.batch, self.dtype
+        turned = jnp.transpose if out.by_example else jnp.asarray
+        empty = {"results": jnp.zeros((len(out.rows), batch), dtype)}
+        if not batch or not (len(out.rows) or any(r.size for r in results.values())):
+            return empty | jax.tree.map(jnp.zeros_like, results)
+        if len(out.rows):
+            operands["results rows"] = tables.port_table(walk, *out)
+            results["results"] = jax.eval_shape(turned, empty["results"])
 
         target = Target(*cpu.target) if cpu.target else host()
-        lanes = (cpu.vector_bytes or target.vector_bytes) // self.dtype.itemsize
-        tile = cpu.tile(
-            walk, batch, self.dtype.itemsize, lanes, os.process_cpu_count() or 1
-        )
-        lanes, n_units, n_terms = (
-            min(lanes, tile),
-            len(walk.units.row),
-            tables.most_terms(walk),
-        )
-        lengths = Room(
-            values=circuit.n_rows,
-            arguments=circuit.n_rows
-            * (bool(seeds) and self.has_arguments and "arguments" not in operands),
-            scale=len(dropped) + 1,
-            terms=n_terms,
-            partials=n_terms,
-            stage=-(-pulls.most_staged * lanes // tile) if pulls else 0,
-            derivatives=(circuit.n_rows + 1) * bool(seeds),
-            total_bars=circuit.n_rows * sweep.gives_own,
-        )
-        *starts, n_scratch = offsets(lengths)
-        room = Room(*starts)
-        room = room if sweep.gives_own else room._replace(total_bars=room.derivatives)
+        lanes = (cpu.vector_bytes or target.vector_bytes) // dtype.itemsize
+        tile = cpu.tile(walk, batch, dtype.itemsize, lanes, os.process_cpu_count() or 1)
+        lanes, n_units = min(lanes, tile), len(walk.units.row)
         header = Header(
-            batch,
-            n_inputs,
-            len(earlier),
-            len(dropped),
-            len(given_out.rows),
-            self.first,
-            self.stop,
-            0,
-            n_units,
-            len(operands["cleared"]),
-            len(seeds[0].rows) if seeds else 0,
+            batch, self.first, self.stop, 0, n_units, len(operands["cleared"])
         )
         if pulls:
             header = header._replace(
@@ -242,34 +195,19 @@ class Walker:
                 stop_visit=len(pulls.visits),
                 n_sums=pulls.n_sums,
             )
-        operands |= {
-            "header": checked("counts", header, np.inf),
-            "room": checked("rows", room, np.inf),
-        }
-        operands |= self._kept("forward", lambda: tables.forward_tables(walk))
-        operands |= self._fields("param", dict(enumerate(self.columns)))
+        is_forward, staged = write is kernels.forward, pulls.most_staged if pulls else 0
+        room, n_rows = tables.room(
+            walk, sweep, not is_forward, -(-staged * lanes // tile)
+        )
+        operands |= {"header": checked("counts", header, np.inf), "room": room}
+        operands |= self._point(out.rows if is_forward else out.rows[:0])
 
-        def lines(entries: int) -> int:
-            return -(-entries * self.dtype.itemsize // LINE)
-
-        needs = Needs(
-            -(-batch // tile),
-            cpu.work(walk, batch),
-            lines(n_scratch * tile),
-            lines(header.n_sums),
-        )
-        by_example = frozenset(
-            name for name, (port, _) in ports.items() if port.by_example
-        )
-        settings = kernels.Settings(
-            rules_of(walk, self.dtype), sweep, self.dtype, tile, lanes, by_example
-        )
-        kernel = Kernel(write, kernels.collect if pulls else None, settings)
+        settings = kernels.Settings(rules_of(walk, dtype), sweep, dtype, tile, lanes)
+        collect = kernels.collect if pulls else None
+        kernel = Kernel(write, collect, settings, _ports.source(dtype, tile, lanes))
+        lines = (-(-n * dtype.itemsize // LINE) for n in (n_rows * tile, header.n_sums))
+        needs = Needs(-(-batch // tile), cpu.work(walk, batch), *lines)
         found = launch(kernel, target, needs, operands, results)
-        found = {
-            name: own.T if name in by_example else own for name, own in found.items()
-        }
-        return {
-            name: found.get(name, jnp.zeros_like(shape))
-            for name, shape in shapes.items()
-        }
+        return found | (
+            {"results": turned(found["results"])} if len(out.rows) else empty
+        )

@@ -1,6 +1,6 @@
-"""The rows of the tile of examples that a thread has in hand, and their way in and out."""
+"""The rows of the tile of examples that a thread has in hand."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
@@ -9,10 +9,8 @@ from llvmlite import ir
 
 from .._code import Buffer, Code
 from .._local import Rows
-from .._values import Number, Value, at_most, call, transposed
+from .._values import Number, Value, at_most, call
 
-# Columns are transposed in runs this long, whose rows stay in the first-level cache.
-_RUN = 128
 # Rows of a whole batch lie too far apart for the processor to guess the next.
 _ROWS_AHEAD = 8
 
@@ -117,80 +115,6 @@ class Tile:
         self, array: Buffer, first_row: Number = 0, direction: int = 1
     ) -> Strided:
         return Strided(array + self.start, first_row, self.batch, self.size, direction)
-
-    def _line(self, array: Buffer, width: Value, example: Value) -> Buffer:
-        return array + (self.start + example).astype(np.int64) * width.astype(np.int64)
-
-    def _blocks(self, width: Value, visit: Callable[[Value, Value, int], None]) -> None:
-        """Covers the tile's share of an array `[batch, width]` with squares."""
-        code, whole = self.code, width & -self.lanes
-        if self.lanes > 1:
-            with (
-                code.loop(0, whole, _RUN) as run,
-                code.loop(0, self.size, self.lanes) as example,
-                code.loop(run, at_most(run + _RUN, whole), self.lanes) as column,
-            ):
-                visit(example, column, self.lanes)
-        with (
-            code.loop(whole if self.lanes > 1 else 0, width) as column,
-            code.loop(0, self.size) as example,
-        ):
-            visit(example, column, 1)
-
-    def take(
-        self,
-        array: Buffer,
-        width: Value,
-        by_example: bool,
-        rows: Packed,
-        row_of: Callable[[Value], Value],
-        adds: bool = False,
-    ) -> None:
-        """Copies or adds an array's columns, or else its rows, to the tile's rows."""
-
-        def put(place: Buffer, value: Value) -> None:
-            place.store(place.load(value.lanes) + value if adds else value)
-
-        def square(example: Value, column: Value, side: int) -> None:
-            lines = [
-                (self._line(array, width, example + i) + column).load(side)
-                for i in range(side)
-            ]
-            for i, own in enumerate(transposed(lines)):
-                put(rows.at(row_of(column + i)) + example, own)
-
-        if by_example:
-            return self._blocks(width, square)
-        with self.code.loop(0, width) as i:
-            put(rows.at(row_of(i)), self.share(array)[i])
-
-    def give(
-        self,
-        array: Buffer,
-        width: Value,
-        by_example: bool,
-        rows: Packed,
-        row_of: Callable[[Value], Value],
-    ) -> None:
-        code = self.code
-
-        def square(example: Value, column: Value, side: int) -> None:
-            own = [
-                (rows.at(row_of(column + i)) + example).load(side) for i in range(side)
-            ]
-            for i, line in enumerate(transposed(own)):
-                with code.when(example + i >= self.repeats):
-                    (self._line(array, width, example + i) + column).store(line)
-
-        if by_example:
-            return self._blocks(width, square)
-        with code.loop(0, width) as i, code.either(self.repeats > 0) as (some, every):
-            with some:
-                target, own = self.share(array).at(i), rows.at(row_of(i))
-                with code.loop(self.repeats, self.size) as example:
-                    target[example] = own[example]
-            with every:
-                self.share(array)[i] = rows[row_of(i)]
 
     def new_only(self, value: Value) -> Value:
         """The value with 0 in the lanes that repeat."""
