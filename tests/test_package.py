@@ -57,8 +57,9 @@ def files_with(pattern):
     ]
 
 
-def test_one_file_uses_jaxs_interpreters_and_none_its_internals():
+def test_only_the_primitives_use_jaxs_interpreters_and_none_its_internals():
     assert files_with(r"jax(\.| import .*)interpreters") == [
-        "gffn/engine/_primitive.py"
+        "gffn/engine/_primitive.py",
+        "gffn/engine/native/cpu/_custom_call.py",
     ]
     assert not files_with(r"jax(\.| import .*)_src")

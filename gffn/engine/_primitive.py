@@ -4,8 +4,6 @@
 primitive has both: the JVP of the forward sweep is the direct sweep, whose transpose is
 back-propagation, and the other way round. It also postpones the plan until the device
 is known, and lets `vmap` widen the batch in place of mapping the sweeps.
-
-This is the only file that uses `jax.interpreters`.
 """
 
 from collections.abc import Callable, Sequence
@@ -148,11 +146,13 @@ def _abstract(*avals: Any, call: Call) -> list[Any]:
 def _lower(platform: str, context: Any, *arguments: Any, call: Call) -> Any:
     axis_context = context.module_context.axis_context
     n_shards = getattr(axis_context, "num_devices", 1)  # absent under `shard_map`
-    # XLA cannot partition a kernel, and an exported program cannot count on one.
-    is_portable = n_shards > 1 or context.module_context.lowering_parameters.for_export
     device = call.device or DEVICES[platform]
-    if is_portable and device.native is not None:
-        device = DEVICES["gpu"] if platform == "cuda" else replace(device, native=None)
+    # An exported program runs where no kernel is, and XLA cannot partition a GPU's.
+    is_exported = context.module_context.lowering_parameters.for_export
+    if platform == "cuda" and (is_exported or n_shards > 1):
+        device = DEVICES["gpu"]
+    elif is_exported:
+        device = replace(device, native=None)
 
     def program(*leaves: Array) -> list[Array]:
         return _flat(execute(call, device, call.structure.unflatten(leaves), n_shards))

@@ -2,7 +2,7 @@
 
 from functools import cache
 
-from llvmlite import binding
+lazy from llvmlite import binding
 
 
 @cache

@@ -12,7 +12,8 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 from jaxtyping import Array
-from llvmlite import binding, ir
+from llvmlite import ir
+lazy from llvmlite import binding
 
 from ....graph import digest
 from .._code import Buffer, Code
@@ -20,6 +21,7 @@ from .._llvm import optimised, target_machine
 from .._members import over_members
 from .._values import Value, where
 from . import _ffi, _threads
+from ._custom_call import custom_call
 from ._threads import Needs, address_of, call_named, define, finish
 
 
@@ -124,6 +126,7 @@ def _load(text: str, target: Target) -> None:
 def _register(name: str, target: Target) -> None:
     handler = ctypes.CFUNCTYPE(None)(_engine(target).get_function_address(name))
     jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(handler), "cpu")
+    jax.ffi.register_ffi_target_as_batch_partitionable(name)
 
 
 @lru_cache(maxsize=1024)
@@ -167,7 +170,7 @@ def launch(
         flat = (
             array.reshape(len(array), math.prod(array.shape[1:])) for array in arrays
         )
-        return [*jax.ffi.ffi_call(name, shapes)(*flat)]
+        return custom_call(name, [*flat], shapes)
 
     found = over_members(on_members, [*operands.values()])
     return {
