@@ -6,6 +6,7 @@ from .builders import init_from_data as init_from_data
 from .builders import mlp as mlp
 from .builders import share as share
 from .builders import unroll as unroll
+from .derivatives import attribute as attribute
 from .derivatives import check_neuron as check_neuron
 from .derivatives import cost as cost
 from .derivatives import gauss_newton as gauss_newton

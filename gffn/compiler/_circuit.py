@@ -205,14 +205,20 @@ class Circuit:
             needed if needed.all() else reachable(self.predecessors, seeds[seeds >= 0])
         )
 
-    def downstream(self, rows: Indices) -> Bool[np.ndarray, " atoms"]:
-        """The atoms that depend on the rows, their own included."""
+    def descendants(self, rows: Indices) -> Bool[np.ndarray, " atoms"]:
+        """The atoms that read the rows, directly or through others."""
         marked = np.zeros(self.n_rows, np.int64)
         marked[rows] = 1
-        own = self.atom_of_row[rows]
         readers = np.flatnonzero(self.sources.sum(marked[self.sources.values]))
-        successors = self.predecessors.transpose(len(self.size))
-        return reachable(successors, np.append(own[own >= 0], readers))
+        return reachable(self.predecessors.transpose(len(self.size)), readers)
+
+    def downstream(self, rows: Indices) -> Bool[np.ndarray, " atoms"]:
+        """The atoms that depend on the rows, their own included."""
+        own = self.atom_of_row[rows]
+        own = own[own >= 0]
+        found = self.descendants(np.append(rows, self.rows_of(np.unique(own))))
+        found[own] = True
+        return found
 
 
 def is_uniform(transfer: Skeleton) -> bool:

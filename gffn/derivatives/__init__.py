@@ -1,5 +1,6 @@
-"""Jacobians, sensitivities and curvature, from the engine's sweeps."""
+"""Jacobians, sensitivities, attributions and curvature, from the engine's sweeps."""
 
+from ._attribute import attribute as attribute
 from ._check import check_neuron as check_neuron
 from ._cost import cost as cost
 from ._gauss_newton import gauss_newton as gauss_newton

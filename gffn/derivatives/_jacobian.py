@@ -51,7 +51,7 @@ def jacobian(
     array = _jacobian(net, x, wrt, method, output_fn)
     if not by_node:
         return array
-    labels = _labels(net, net.outputs, output_fn, array)
+    labels = output_labels(net, net.outputs, output_fn, array)
     return NodeValues(array, net.structure.blueprint, labels, net.structure, rows)
 
 
@@ -128,7 +128,7 @@ def sensitivities(
     names = net.outputs if of is None else net.graph.named(net.graph.indices(of))
     x, rows = float_inputs(net, x)
     array = _sensitivities(net, x, names, output_fn)
-    labels = _labels(net, names, output_fn, array)
+    labels = output_labels(net, names, output_fn, array)
     return NodeValues(array, net.structure.blueprint, labels, examples=rows)
 
 
@@ -158,7 +158,7 @@ def _sensitivities(
     return array.reshape(shape).astype(result_dtype(net, x))
 
 
-def _labels(
+def output_labels(
     net: Network, names: Iterable[Name], output_fn: Any, array: Array
 ) -> tuple[Name, ...]:
     if output_fn is not None:

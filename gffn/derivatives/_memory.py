@@ -78,7 +78,7 @@ def sum_chunks[Result](
     function: Callable[[Any, Any], Result], size: int, xs: Any, weights: Any
 ) -> Result:
     """Adds up `function(xs, weights)` over chunks. Filler examples get weight 0."""
-    if len(xs) <= size:
+    if len(jax.tree.leaves(xs)[0]) <= size:
         return function(xs, weights)
     (xs, weights), real = in_chunks((xs, weights), size)
     weights = jnp.where(real[..., None], weights, 0)
@@ -86,6 +86,6 @@ def sum_chunks[Result](
     def add(total: Result, chunk: tuple[Any, Any]) -> tuple[Result, None]:
         return jax.tree.map(jnp.add, total, function(*chunk)), None
 
-    shapes = jax.eval_shape(function, xs[0], weights[0])
+    shapes = jax.eval_shape(function, *jax.tree.map(lambda a: a[0], (xs, weights)))
     zeros = jax.tree.map(lambda s: jnp.zeros(s.shape, s.dtype), shapes)
     return lax.scan(add, varying_like(zeros, xs), (xs, weights))[0]

@@ -15,4 +15,5 @@ from ._edits import prune as prune
 from ._edits import remove as remove
 from ._edits import with_outputs as with_outputs
 from ._probes import RUN_ONCE as RUN_ONCE
+from ._probes import is_elementwise as is_elementwise
 from ._rewire import rewire as rewire

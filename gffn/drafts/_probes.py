@@ -11,7 +11,14 @@ import numpy as np
 
 from ..compiler import Family, Field, General, Kind
 from ..graph import Indices, offsets
-from ..neurons import Transfer, UnitTransfers, WrongRuleError, evolve, running
+from ..neurons import (
+    Transfer,
+    UnitTransfers,
+    WrongRuleError,
+    evolve,
+    has_slope,
+    running,
+)
 
 RUN_ONCE = {"xla_backend_optimization_level": 0}  # compiling is all the cost
 _BATCH = 2, 3, 2
@@ -88,8 +95,8 @@ def _check_elementwise(what: str, rule: Callable, fields: list[Field]) -> None:
 
     fault = f"{what} must be elementwise, free of shapes and of other fields"
     with running(fault):
-        is_elementwise = _keeps_apart(function, None, (int(ends[-1]),))
-    if not is_elementwise:
+        holds = _keeps_apart(function, None, (int(ends[-1]),))
+    if not holds:
         raise WrongRuleError(f"{fault}, but it mixes units or the examples of a batch.")
 
 
@@ -136,6 +143,26 @@ def check_examples_stay_apart(kind: Kind) -> None:
     for rules in kind.body, *parts:
         if isinstance(rules, Family | General | Transfer):
             _check_rules(rules)
+
+
+@lru_cache(maxsize=256)
+def is_elementwise(kind: Kind) -> bool:
+    """Whether each unit of the transfer function depends on that unit's argument alone."""
+    if kind.size == 1 or has_slope(kind.transfer.build()):
+        return True
+    # Any two units differ in some bit of their numbers, so some mask tells them apart.
+    bits = np.arange(kind.size) >> np.arange(kind.size.bit_length())[:, None] & 1
+    masks = np.concatenate([bits, 1 - bits])
+
+    def tangents(params: list, z: Any, dots: Any) -> tuple:
+        function = kind.transfer.build(params)
+        return (jax.vmap(lambda *own: jax.jvp(function, own[:1], own[1:])[1])(z, dots),)
+
+    params = [_uniform(2, *slot.shape) for slot in kind.transfer.slots]
+    z, dots = (_uniform(seed, *masks.shape) for seed in (0, 1))
+    arguments = params, z, np.where(masks, dots, 0)
+    (found,) = _compiled(tangents, *arguments)(*arguments)
+    return not (abs(found[masks == 0]) > 0).any()
 
 
 def ignores_order(body: General, order: Indices, passes_on: bool) -> bool:

@@ -4,6 +4,7 @@ from ._primitive import backprop as backprop
 from ._primitive import default_device as default_device
 from ._primitive import direct as direct
 from ._primitive import evaluate as evaluate
+from ._primitive import knock_out as knock_out
 from ._primitive import linearise as linearise
 from ._primitive import matmul_precision as matmul_precision
 from ._primitive import planning_for as planning_for
@@ -12,4 +13,5 @@ from ._route import route as route
 from ._sweeps import Point as Point
 from ._sweeps import plan_for as plan_for
 from ._sweeps import tile_shape as tile_shape
+from ._sweeps import with_baseline as with_baseline
 from ._varying import varying_like as varying_like

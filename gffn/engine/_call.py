@@ -23,7 +23,7 @@ from ._sweeps import Point
 @dataclass(frozen=True)
 class Call:
     route: Route
-    sweep: Literal["forward", "linearise", "direct", "backprop"]
+    sweep: Literal["forward", "linearise", "direct", "backprop", "knockout"]
     """`"linearise"` is the forward sweep with its residuals as further results."""
     precision: str
     device: Device | None = None
@@ -165,7 +165,9 @@ def _tiled(call: Call, device: Device, operands: Operands) -> Bundle:
 
 def _sweep(call: Call, device: Device, operands: Operands) -> Bundle:
     point, linear = per_example(jnp.transpose, operands)
-    if linear is None:
+    if call.sweep == "knockout":
+        results = Bundle([], _sweeps.knock_out(call.route, device, point))
+    elif linear is None:
         y, point = _sweeps.forward(call.route, device, point, call.sweep == "linearise")
         residuals = (point.values, point.arguments) if call.sweep == "linearise" else ()
         results = Bundle([], y, residuals)

@@ -2,12 +2,20 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import jax.numpy as jnp
 from jaxtyping import Array
 
 from ..compiler.xla import Index, Step
 from ._segmented import SegmentedArray
+
+
+class Baseline(NamedTuple):
+    """The forward sweep's residuals for a single example, which all others share."""
+
+    values: SegmentedArray
+    arguments: SegmentedArray
 
 
 @dataclass
@@ -35,6 +43,11 @@ class Frame:
     """Likewise their tangents."""
     local: bool = False
     """Whether to pass no derivatives along edges; see `Route.local`."""
+    keeps_arguments: bool = False
+    """Whether to keep them even for slopes that follow from the values."""
+    baseline: Baseline | None = None
+    held: SegmentedArray | None = None
+    """For each row, whether a knock-out keeps it at the baseline's value."""
 
     def __post_init__(self) -> None:
         self.d_values = SegmentedArray(self.values.shape, self.values.dtype)
@@ -45,6 +58,12 @@ class Frame:
         return tapes + (
             [self.d_entries] if sweep == "direct" and self.d_entries else []
         )
+
+    def holding(self, rows: Index, values: Array) -> Array:
+        """The values of some rows, after any knock-out."""
+        if self.held is None or self.baseline is None:
+            return values
+        return jnp.where(self.held.read(rows), self.baseline.values.read(rows), values)
 
     def read_params(
         self,

@@ -25,6 +25,8 @@ def check_results(
 def _place(call: Call, run: Callable[[Call], list[Array]], is_invalid: Callable) -> str:
     if call.sweep in ("direct", "backprop"):
         return "a derivative of a network"
+    if call.sweep == "knockout":
+        return "the knock-outs of a network"
     circuit = call.route.circuit
     # Rows are sorted by level, so the first invalid one did not inherit its value.
     rows = np.flatnonzero(np.append(call.route.needed, True)[circuit.atom_of_row])

@@ -66,6 +66,12 @@ def backprop(
     return _bind(_call(route, "backprop"), Operands(point, Bundle([], exit_bars)))[:2]
 
 
+def knock_out(route: Route, point: Point) -> Float[Array, "batch vertices exits"]:
+    """The route and point come from `with_baseline`."""
+    rows = _bind(_call(route, "knockout"), Operands(point)).rows
+    return rows.reshape(len(rows), len(route.circuit.ports), len(route.exits))
+
+
 def matmul_precision() -> str:
     """Accelerators multiply float32 at a lower precision unless told otherwise."""
     return jax.config.jax_default_matmul_precision or "highest"  # pyright: ignore
@@ -139,6 +145,8 @@ def _abstract(*avals: Any, call: Call) -> list[Any]:
     if call.sweep == "backprop":
         bars = [typed(maps, point.columns[c].shape[-1]) for c in route.columns]
         return [*bars, typed(maps + 1, len(route.entries))]
+    if call.sweep == "knockout":
+        return [typed(maps + 1, len(route.circuit.ports) * len(route.exits))]
     residuals = residual_rows(route, point) if call.sweep == "linearise" else ()
     return [typed(maps + 1, length) for length in (len(route.exits), *residuals)]
 
@@ -181,7 +189,7 @@ def _is_zero(tangent: object) -> bool:
 
 def _jvp(primals: Sequence[Array], tangents: Sequence[Any], *, call: Call) -> Any:
     operands, dots = map(call.structure.unflatten, (primals, tangents))
-    if operands.linear is not None:
+    if call.sweep not in ("forward", "linearise"):
         return _jvp_of_derivative(call, operands, dots)
     point, device = operands.point, call.device or default_device()
     is_known = not jax.export.is_symbolic_dim(point.x.size)

@@ -10,9 +10,9 @@ from ..compiler import Circuit, Family, Skeleton
 from ..neurons import Transfer, UnitTransfers, evolve, has_slope
 
 
-def n_argument_rows(circuit: Circuit, has_dropout: bool) -> int:
+def n_argument_rows(circuit: Circuit, always: bool) -> int:
     """The length of `Frame.arguments`, which is the same under every plan."""
-    keeps = has_dropout or any(
+    keeps = always or any(
         reads_argument(circuit.transfers[transfer].skeleton, circuit.family(body))
         for transfer, body in circuit.pairings
     )

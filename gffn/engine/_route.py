@@ -23,11 +23,15 @@ class Route:
     columns: tuple[int, ...]
     local: bool = False
     """Keeps each node's derivative from its neighbours, which leaves dN_w alone."""
+    has_baseline: bool = False
+    """Whether the point has a baseline's inputs as one more column. Back-propagation
+    then takes secants from there, in place of derivatives by the rows.
+    """
 
     @cached_property
     def _key(self) -> tuple[Blueprint, bytes]:
         return self.blueprint, digest(
-            self.exits, self.entries, self.columns, self.local
+            self.exits, self.entries, self.columns, self.local, self.has_baseline
         )
 
     def __hash__(self) -> int:

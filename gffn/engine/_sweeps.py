@@ -2,16 +2,18 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jaxtyping import Array, Float
 
 from ..compiler import Device, Plan, plan_of
 from ..compiler.native import Cpu, Walk
 from . import xla
-from ._frame import Frame
+from ._frame import Baseline, Frame
 from ._residuals import n_argument_rows
 from ._route import Route
 from ._segmented import SegmentedArray
@@ -32,10 +34,23 @@ class Point(NamedTuple):
     arguments: Rows | None = None
 
 
+def with_baseline(
+    route: Route, point: Point, baseline: Float[Array, " inputs"]
+) -> tuple[Route, Point]:
+    """The examples share it as they do the parameters, so it travels with those."""
+    columns = [*point.columns, baseline]
+    return replace(route, has_baseline=True), Point(columns, point.x, point.scale)
+
+
+def _keeps_arguments(route: Route, point: Point) -> bool:
+    """Dropout overwrites the values that slopes may use, and secants need both."""
+    return point.scale is not None or route.has_baseline
+
+
 def residual_rows(route: Route, point: Point) -> tuple[int, int]:
     """The lengths of `values` and `arguments`."""
     circuit = route.circuit
-    return circuit.n_rows + 1, n_argument_rows(circuit, point.scale is not None)
+    return circuit.n_rows + 1, n_argument_rows(circuit, _keeps_arguments(route, point))
 
 
 def _frame(route: Route, point: Point) -> Frame:
@@ -53,12 +68,25 @@ def _frame(route: Route, point: Point) -> Frame:
         scale = SegmentedArray.of(padded[route.circuit.scale_places])
     params = [SegmentedArray.of(column) for column in point.columns]
     weights = [SegmentedArray.with_zero(column) for column in point.columns]
-    return Frame(point.x, params, values, arguments, scale, weights=weights)
+    keeps = _keeps_arguments(route, point)
+    return Frame(
+        point.x,
+        params,
+        values,
+        arguments,
+        scale,
+        weights=weights,
+        keeps_arguments=keeps,
+    )
 
 
 def plan_for(route: Route, visit: np.ndarray, device: Device) -> Plan:
     processor = device.native
-    if processor is None or (isinstance(processor, Cpu) and not cpu.is_available()):
+    # Of the native back ends, only that for CPUs takes secants.
+    is_off = (
+        not cpu.is_available() if isinstance(processor, Cpu) else route.has_baseline
+    )
+    if processor is None or is_off:
         return plan_of(route.blueprint, visit, device)
     return plan_of(route.blueprint, visit, device, walkable(route.circuit, processor))
 
@@ -72,7 +100,9 @@ def _is_one_walk(plan: Plan, device: Device) -> bool:
 
 def _walker(walk: Any, device: Device, point: Point, frame: Frame) -> Walker:
     assert isinstance(device.native, Cpu)
-    return Walker(walk, device.native, *point[:3], frame.values, frame.arguments)
+    return Walker(
+        walk, device.native, *point[:3], frame.values, frame.arguments, frame.baseline
+    )
 
 
 def needs_residuals(route: Route, device: Device, x: Array) -> bool:
@@ -123,6 +153,32 @@ def forward(
     )
 
 
+def _baseline(route: Route, device: Device, point: Point) -> Baseline:
+    alone = Point(point.columns, point.columns[-1][:, None], None)
+    frame = _frame(route, forward(route, device, alone, keeps=True)[1])
+    return Baseline(frame.values, frame.arguments)
+
+
+def knock_out(route: Route, device: Device, point: Point) -> Rows:
+    """For each vertex, what the exits lose if it keeps its baseline value (Definition 8)."""
+    circuit, baseline = route.circuit, _baseline(route, device, point)
+    atoms = np.flatnonzero(route.needed)
+    if (
+        isinstance(device.native, Cpu)
+        and any(isinstance(s, Walk) for s in plan_for(route, route.needed, device))
+        and walkable(circuit, device.native)[atoms].all()
+    ):
+        # Even dense levels are walked, as little of them may be downstream.
+        in_rows = atoms[np.argsort(circuit.row[atoms])]
+        walk = Walk(circuit, range(circuit.level.max() + 1), in_rows)
+        frame = replace(_frame(route, point), baseline=baseline)
+        effects = _walker(walk, device, point, frame).knock_out(route.exits)
+    else:
+        frame = _frame(route, forward(route, device, point, keeps=True)[1])
+        effects = xla.knock_out(route, device, replace(frame, baseline=baseline))
+    return lax.collapse(effects, 0, 2)
+
+
 def _derivative_frame(
     route: Route, device: Device, point: Point
 ) -> tuple[Plan, Frame, np.ndarray]:
@@ -131,6 +187,8 @@ def _derivative_frame(
     if point.values is None and not can_recompute:
         _, point = forward(route, device, point, keeps=True)
     frame = _frame(route, point)
+    if route.has_baseline:
+        frame.baseline = _baseline(route, device, point)
     frame.local, is_input = route.local, route.entries < len(point.x)
     if not is_input.all():
         frame.d_entries = SegmentedArray(frame.values.shape, frame.values.dtype)

@@ -26,6 +26,7 @@ class Sweep(NamedTuple):
     gives_own: bool = False
     """Whether some of the walk's own rows' cotangents are wanted."""
     gives_outer: bool = False
+    knocks_out: bool = False
 
 
 class Header(NamedTuple):
@@ -56,6 +57,8 @@ class Room(NamedTuple):
     derivatives: Any
     total_bars: Any
     """The cotangent of each unit's sum. It replaces the row's, unless that is wanted."""
+    marks: Any
+    """Integers: the atoms that a knock-out has yet to evaluate, and those that it has."""
 
 
 def checked(name: str, table: Any, stop: Any, start: Any = 0) -> np.ndarray:
@@ -82,6 +85,7 @@ def room(
         stage=stage,
         derivatives=(n_rows + 1) * has_derivatives,
         total_bars=n_rows * sweep.gives_own,
+        marks=(2 * len(walk.atoms) + 1) * sweep.knocks_out,
     )
     *starts, total = offsets(lengths)
     own = Room(*starts)
@@ -137,6 +141,34 @@ def seed_tables(walk: Walk, seeded: Indices, cleared: Indices) -> dict[str, np.n
     is_cleared = np.append(seed_of < n_rows, True)
     is_cleared[checked("rows", cleared, n_rows)] = True
     return {"seed_of": seed_of, "cleared": np.flatnonzero(is_cleared).astype(np.int32)}
+
+
+def knockouts(walk: Walk) -> dict[str, np.ndarray]:
+    """The rows of each item, and the places in `walk.atoms` of those that read them.
+
+    The items are the walk's atoms, then a case without rows that all atoms read, and
+    then the vertices.
+    """
+    circuit, n_atoms = walk.circuit, len(walk.atoms)
+    own = Ragged.of_lengths(np.append(circuit.size[walk.atoms], 0), walk.units.row)
+    rows = Ragged.concatenate([own, circuit.ports])
+    reads = circuit.sources.take(walk.atoms)
+    items = reads.expand(rows.transpose(circuit.n_rows))
+    pairs = np.append(
+        items.values * n_atoms + items.owners, n_atoms**2 + np.arange(n_atoms)
+    )
+    readers = Ragged.grouped(*np.divmod(np.unique(pairs), n_atoms), len(rows))
+    found = {
+        "counts": checked("counts", [n_atoms, len(rows)], np.inf),
+        "cleared": np.zeros(0, np.int32),
+    }
+    for name, table, stop in (
+        ("rows", rows, circuit.n_rows),
+        ("readers", readers, n_atoms),
+    ):
+        found[name] = checked(name, table.values, stop)
+        found[f"{name} starts"] = checked(name, table.starts, len(table.values) + 1)
+    return found
 
 
 class Pulls(NamedTuple):

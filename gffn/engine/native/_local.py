@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from typing import NamedTuple, Protocol
 
 from ._code import Buffer, Code, Variable
-from ._rules import Rules, TransferRules
+from ._rules import Rules, TransferRules, secant_rule
 from ._values import Value
 
 
@@ -133,3 +133,23 @@ class Local:
             return [z_bar * self.combine_partials(body, unit)[0]]
 
         return self.code.choose(unit.body, self.bodies, emit, self.zero.lanes)[0]
+
+    @property
+    def has_baseline(self) -> bool:
+        return "baseline values" in self.buffers
+
+    def term_secant(
+        self, body: int, place: Value, source: Value, x: Value, slope: Value
+    ) -> Value:
+        """The term's slope, unless there is a baseline to take a secant from."""
+        if not self.has_baseline or self.rules.bodies[body].is_linear:
+            return slope
+        x0 = self.buffers["baseline values"][source]
+        terms = (self.term(body, place, own) for own in (x, x0))
+        return secant_rule(x.dtype)(x, x0, *terms, slope)[0]
+
+    def unit_secant(self, unit: Unit, slope: Value) -> Value:
+        """Of the row's value as a function of its total."""
+        total, total0 = self._total(unit), self.buffers["baseline arguments"][unit.row]
+        y, y0 = self.rows["values"][unit.row], self.buffers["baseline values"][unit.row]
+        return secant_rule(y.dtype)(total, total0, y, y0, slope)[0]

@@ -18,6 +18,7 @@ from ...compiler import (
 from ...compiler.native import Cpu, Gpu, Walk, unit_transfers
 from ...neurons import REDUCTIONS, Transfer, evolve
 from .._combine import combine, combine_partials
+from .._secant import secant
 from ._translate import Formula, Untranslatable
 
 
@@ -33,6 +34,8 @@ class BodyRules(NamedTuple):
     term_partials: Formula
     combine: Formula
     combine_partials: Formula
+    is_linear: bool = True
+    """Whether each term is a multiple of its input."""
 
     @property
     def is_sum(self) -> bool:
@@ -77,6 +80,7 @@ def _body_rules(family: Family | None, dtype: np.dtype) -> BodyRules:
         formula(lambda neuron, x: neuron.term_partials(x), 1, edge),
         formula(combine, 2, unit),
         formula(combine_partials, 2, unit),
+        family.linear_field is not None,
     )
 
 
@@ -100,6 +104,11 @@ def _transfer_rules(group: TransferGroup, dtype: np.dtype) -> TransferRules:
         Formula.of(lambda z: [function(z)], 1, dtype, width),
         Formula.of(lambda z, y: [slope(z, y)], 2, dtype, width),
     )
+
+
+@lru_cache
+def secant_rule(dtype: np.dtype) -> Formula:
+    return Formula.of(lambda *arguments: [secant(*arguments)], 5, dtype)
 
 
 def rules_of(walk: Walk, dtype: np.dtype) -> Rules:

@@ -11,6 +11,7 @@ from jaxtyping import Array
 from ...compiler.xla import PAD, Block, Step
 from ...neurons import REDUCTIONS, evolve, sum_over_slots
 from .._frame import Frame
+from .._secant import secant
 from ._batch import sum_over_batch
 from ._products import Features, Linear
 
@@ -26,6 +27,7 @@ class _Terms:
         )
         self.reduction = REDUCTIONS[self.neuron.reduction]
         self.x = x[:, None]
+        self.x0 = frame.baseline and frame.baseline.values.read(step.sources)[:, None]
         self.shape = (*step.rows.shape, *x.shape[1:])
         self.mask = None
         if op.padded:
@@ -60,6 +62,9 @@ class _Terms:
 
     def vjp(self, total_bar: Array) -> tuple[dict[str, Array], Array]:
         by_x, by_field = self.neuron.term_partials(self.x)
+        if self.x0 is not None:
+            at_baseline = self.neuron.term(self.x0)
+            by_x = secant(self.x, self.x0, self._terms(), at_baseline, by_x)
         term_bar = self._through_reduction(total_bar[:, :, None])
         bars = {
             name: sum_over_batch(
@@ -74,6 +79,8 @@ def _edges(op: Block, step: Step, frame: Frame) -> Linear | Features | _Terms:
     form = _Terms
     if op.family.linear_field is not None:
         form = Linear
+    elif frame.baseline is not None and frame.held is None:
+        pass  # each term has its own secant
     elif not op.padded and step.rows.shape[1] > 1 and op.family.is_linear_in_parameters:
         form = Features
     return form(op, step, frame, frame.values.read(step.sources))

@@ -13,6 +13,7 @@ from ...compiler.xla import Finish, Step
 from ...neurons import Transfer, has_slope
 from .._frame import Frame
 from .._residuals import reads_argument
+from .._secant import secant
 from ._units import Combine
 
 
@@ -58,14 +59,15 @@ def keeps_argument(op: Finish, frame: Frame) -> bool:
 
     For tanh and its like the output is enough, which halves the residuals.
     """
-    return frame.scale is not None or reads_argument(op.transfer, op.family)
+    return frame.keeps_arguments or reads_argument(op.transfer, op.family)
 
 
 def forward(op: Finish, step: Step, frame: Frame) -> None:
     node = _Node(op, step, frame, frame.values.read(step.rows))
     if keeps_argument(op, frame):
         frame.arguments.set(step.rows, node.total)
-    frame.values.set(step.rows, node.dropped(node.apply(node.params, node.z)))
+    y = node.dropped(node.apply(node.params, node.z))
+    frame.values.set(step.rows, frame.holding(step.rows, y))
 
 
 def direct(op: Finish, step: Step, frame: Frame) -> None:
@@ -89,13 +91,25 @@ def backprop(op: Finish, step: Step, frame: Frame) -> None:
     y_bar = frame.d_values.read(step.rows)
     if frame.d_entries is not None:
         frame.d_entries.set(step.rows, y_bar)  # A(l, k) of Theorem 4
+    if frame.baseline is None:
+        total_bar = _total_bar(node, y_bar)
+    else:
+        total0, y, y0 = (
+            rows.read(step.rows)
+            for rows in (frame.baseline.arguments, frame.values, frame.baseline.values)
+        )
+        slope = _total_bar(node, jnp.ones_like(y))
+        total_bar = y_bar * secant(node.total, total0, y, y0, slope)
+    frame.d_values.set(step.rows, total_bar)
+
+
+def _total_bar(node: _Node, y_bar: Array) -> Array:
+    """Also records the parameters' cotangents."""
     y_bar = node.dropped(y_bar)
     if has_slope(node.transfer):
         z_bar = node.slope() * y_bar
     else:
         bars, z_bar = jax.vjp(node.apply, node.params, node.z)[1](y_bar)
-        columns = op.transfer_columns
-        frame.add_bars(step, columns, dict(zip(columns, bars, strict=True)))
-    if node.combine:
-        z_bar = node.combine.vjp(node.total, z_bar)
-    frame.d_values.set(step.rows, z_bar)
+        columns = node.op.transfer_columns
+        node.frame.add_bars(node.step, columns, dict(zip(columns, bars, strict=True)))
+    return node.combine.vjp(node.total, z_bar) if node.combine else z_bar

@@ -63,11 +63,19 @@ class _Walk:
         self.move("take", "inputs", self.room.values)
         self.move("take", "earlier", self.room.values)
 
-    def move(self, way: Way, port: str, rows: Packed, adds: bool = False) -> None:
+    def move(
+        self,
+        way: Way,
+        port: str,
+        rows: Packed,
+        adds: bool = False,
+        array: Buffer | None = None,
+    ) -> None:
+        """`array` takes the place of the port's own."""
         if port in self.buffers:
             table, flag = self.buffers[f"{port} rows"], self.code.value(adds)
-            own = self.buffers[port], rows.buffer, table + 2, table[0], table[1], flag
-            move(way, self.tile, Passage(*own))
+            own = rows.buffer, table + 2, table[0], table[1], flag
+            move(way, self.tile, Passage(array or self.buffers[port], *own))
 
     def local(self, **rows: Rows) -> Local:
         return Local(
@@ -107,14 +115,14 @@ class _Walk:
     def evaluate(self, local: Local) -> None:
         """Definition 7."""
         with self.units() as (unit, edges):
+            self.evaluate_unit(local, unit, edges)
 
-            def total(body: int) -> Value:
-                name = local.rules.bodies[body].reduction
-                return self.slots.reduce(
-                    name, self.terms(local, body, edges), unit.fan_in
-                )
+    def evaluate_unit(self, local: Local, unit: Unit, edges: Edges) -> None:
+        def total(body: int) -> Value:
+            name = local.rules.bodies[body].reduction
+            return self.slots.reduce(name, self.terms(local, body, edges), unit.fan_in)
 
-            local.finish_forward(unit, self.by_body(unit, total))
+        local.finish_forward(unit, self.by_body(unit, total))
 
     def recall(self, direction: int, reads_sources: bool) -> None:
         """Makes the residuals available to a derivative sweep."""
@@ -140,9 +148,7 @@ class _Walk:
 
 
 @contextmanager
-def _walks(
-    job: Job, part: Value, scratch: Value, settings: Settings
-) -> Iterator[_Walk]:
+def walks(job: Job, part: Value, scratch: Value, settings: Settings) -> Iterator[_Walk]:
     batch = _fields(Header, job.buffers["header"]).batch
     with tiles(batch, part, job.parts, settings.tile, settings.lanes) as tile:
         yield _Walk(job, tile, job.code.at(scratch, settings.dtype), settings)
@@ -151,7 +157,7 @@ def _walks(
 def forward(
     job: Job, part: Value, scratch: Value, sums: Value, settings: Settings
 ) -> None:
-    with _walks(job, part, scratch, settings) as walk:
+    with walks(job, part, scratch, settings) as walk:
         kept = {
             name: walk.stored(name)
             for name in ("values", "arguments")
@@ -170,7 +176,7 @@ def direct(
     job: Job, part: Value, scratch: Value, sums: Value, settings: Settings
 ) -> None:
     """Theorem 1."""
-    with _walks(job, part, scratch, settings) as walk:
+    with walks(job, part, scratch, settings) as walk:
         walk.recall(1, reads_sources=True)
         room = walk.room
         local = walk.local(d_values=room.derivatives, d_entries=walk.seed())
@@ -263,17 +269,24 @@ class _Backprop:
                 bar = walk.room.total_bars[entry[0]]
                 by_x, *by_field = self.local.term_partials(body, entry[1], x)
                 if passes:
+                    by_x = self.local.term_secant(body, entry[1], row, x, by_x)
                     total.value += bar * by_x
                 self.sums.add(body, self.bodies[body].edge_fields, bar, by_field)
             self.next_pull.value = stop
         return total.value
 
-    def _finish(self, body: int, unit: Unit, edges: Edges, z_bar: Value) -> None:
+    def _finish(
+        self, body: int, unit: Unit, edges: Edges, y_bar: Value, slope: Value
+    ) -> None:
         walk, rules, room = self.walk, self.bodies[body], self.walk.room
         by_total, *by_field = self.local.combine_partials(body, unit)
+        z_bar = y_bar * slope
         self.sums.add(body, rules.unit_fields, walk.tile.new_only(z_bar), by_field)
         if rules.is_sum:
-            room.total_bars[unit.row] = walk.tile.new_only(z_bar * by_total)
+            total_bar = z_bar * by_total
+            if self.local.has_baseline:
+                total_bar = y_bar * self.local.unit_secant(unit, slope * by_total)
+            room.total_bars[unit.row] = walk.tile.new_only(total_bar)
             return
         walk.slots.differentiate(
             rules.reduction, walk.terms(self.local, body, edges), unit.fan_in
@@ -299,8 +312,10 @@ class _Backprop:
             y_bar = self._pull(visit, unit.row, x, walk.sweep.passes)
             if walk.sweep.gives_own:
                 room.derivatives[unit.row] = y_bar
-            z_bar = y_bar * self.local.slope(unit)
-            walk.by_body(unit, lambda body: self._finish(body, unit, edges, z_bar))
+            slope = self.local.slope(unit)
+            walk.by_body(
+                unit, lambda body: self._finish(body, unit, edges, y_bar, slope)
+            )
             self.sums.flush_if_full()
         with walk.code.loop(header.first_outer_visit, header.stop_visit) as visit:
             row, passes = visits[visit], walk.sweep.passes and walk.sweep.gives_outer
@@ -321,7 +336,7 @@ def backprop(
         0, _fields(Header, job.buffers["header"]).n_sums, settings.lanes
     ) as i:
         (own + i).store(zero.spread(settings.lanes))
-    with _walks(job, part, scratch, settings) as walk:
+    with walks(job, part, scratch, settings) as walk:
         _Backprop(walk, own).run()
 
 

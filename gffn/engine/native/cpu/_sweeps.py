@@ -13,12 +13,14 @@ from jaxtyping import Array
 from ....compiler.native import Cpu, Walk, tables
 from ....compiler.native.tables import Header, Sweep, checked
 from ....graph import Indices
+from ..._frame import Baseline
 from ..._segmented import SegmentedArray
 from .._local import field_name
 from .._rules import rules_of
 from . import _kernels as kernels
 from . import _ports
 from ._compile import Kernel, Target, host, launch
+from ._knockouts import knock_out
 from ._threads import LINE, Needs
 
 
@@ -52,6 +54,7 @@ class Walker:
     scale: Array | None
     values: SegmentedArray
     arguments: SegmentedArray
+    baseline: Baseline | None = None
 
     def __post_init__(self) -> None:
         self.dtype, self.batch = np.dtype(self.x.dtype), self.x.shape[1]
@@ -133,6 +136,14 @@ class Walker:
         found = self._run(kernels.backprop, sweep, operands, results, entries, pulls)
         return {c: found[name] for c, name in names.items()}, found["results"]
 
+    def knock_out(self, exits: Indices) -> Array:
+        """For each vertex, what the exits lose without it. The walk must be all there is."""
+        shape = len(self.walk.circuit.ports), len(exits), self.batch
+        results = {"knocked": jax.ShapeDtypeStruct(shape, self.dtype)}
+        sweep, operands = Sweep(False, knocks_out=True), tables.knockouts(self.walk)
+        found = self._run(knock_out, sweep, operands, results, Port(exits, False))
+        return found["results"][None] - found["knocked"]
+
     def _port(self, name: str, port: Port, array: Array) -> dict[str, Any]:
         array = _fitting(name, array, (len(port.rows), self.batch), self.dtype)
         table = tables.port_table(self.walk, *port)
@@ -161,6 +172,11 @@ class Walker:
             places = np.arange(np.count_nonzero(walk.circuit.dropout))
             operands |= self._port("scale", Port(places, True), self.scale)
             operands["scale_of"] = walk.circuit.scale_places.astype(np.int32)
+        for name, own in (self.baseline._asdict() if self.baseline else {}).items():
+            shape = walk.circuit.n_rows + 1, 1
+            operands[f"baseline {name}"] = _fitting(
+                name, own.array(), shape, self.dtype
+            )
         operands |= self._fields("param", dict(enumerate(self.columns)))
         return operands | self._kept("forward", lambda: tables.forward_tables(walk))
 
@@ -200,7 +216,9 @@ class Walker:
             walk, sweep, not is_forward, -(-staged * lanes // tile)
         )
         operands |= {"header": checked("counts", header, np.inf), "room": room}
-        operands |= self._point(out.rows if is_forward else out.rows[:0])
+        operands |= self._point(
+            out.rows if is_forward or sweep.knocks_out else out.rows[:0]
+        )
 
         settings = kernels.Settings(rules_of(walk, dtype), sweep, dtype, tile, lanes)
         collect = kernels.collect if pulls else None
