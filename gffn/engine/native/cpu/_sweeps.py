@@ -61,6 +61,7 @@ class Walker:
         self.first, self.stop = self.walk.units.row[[0, -1]] + [0, 1]
         self.span = np.arange(self.first, self.stop)
         self.has_arguments = self.arguments.shape[0] > 0
+        self.units = self._kept("units", lambda: tables.forward_tables(self.walk))
 
     def _kept(self, key: object, make: Callable[[], Any]) -> Any:
         if key not in self.walk.tables:
@@ -178,7 +179,7 @@ class Walker:
                 name, own.array(), shape, self.dtype
             )
         operands |= self._fields("param", dict(enumerate(self.columns)))
-        return operands | self._kept("forward", lambda: tables.forward_tables(walk))
+        return operands | self.units
 
     def _run(
         self,
