@@ -11,23 +11,15 @@ import gffn
 from gffn.compiler import DEVICES, Device
 from gffn.neurons import TRANSFERS
 
+_GPU = DEVICES["gpu"].xla
+# The last three do to a tiny graph what an accelerator's plan does to a large one.
 PLANS = {
     "cpu": DEVICES["cpu"],
     "gpu": DEVICES["gpu"],
-    "tpu": DEVICES["tpu"],
-    "small steps": Device(
-        replace(
-            DEVICES["cpu"].xla,
-            unrolled_levels=0,
-            step_work=24,
-            step_rows=12,
-            step_overhead=1,
-            wide_steps=0,
-            tile=1,
-        )
-    ),
-    "lockstep": Device(
-        replace(DEVICES["portable"].xla, unrolled_levels=0, step_work=24, step_rows=12)
+    "masked": Device(replace(_GPU, dense_above=0, least_product=0)),
+    "loops": Device(replace(_GPU, unrolled_levels=0)),
+    "small turns": Device(
+        replace(_GPU, unrolled_levels=0, turn_work=12, overhead=2, tile=16)
     ),
 }
 

@@ -1,7 +1,7 @@
 """From a declared graph to a plan: inline, lay out, group and schedule, in NumPy."""
 
+from ._blocks import find_blocks as find_blocks
 from ._blueprint import Blueprint as Blueprint
-from ._cells import find_cells as find_cells
 from ._circuit import Circuit as Circuit
 from ._circuit import Column as Column
 from ._circuit import TransferGroup as TransferGroup
@@ -17,7 +17,7 @@ from ._kinds import classify as classify
 from ._layout import Field as Field
 from ._layout import Layout as Layout
 from ._layout import in_each_row as in_each_row
-from ._passes import circuit_of as circuit_of
-from ._passes import plan_of as plan_of
+from ._pipeline import circuit_of as circuit_of
+from ._pipeline import plan_of as plan_of
 from ._schedule import Plan as Plan
 from ._skeleton import Skeleton as Skeleton

@@ -5,7 +5,7 @@ from jaxtyping import Bool
 
 from ..graph import Indices, Ragged
 from . import xla
-from ._cells import SMALLEST_CELL
+from ._blocks import SMALLEST_BLOCK
 from ._circuit import Circuit
 from ._devices import Device
 from .native import Walk
@@ -36,7 +36,7 @@ def schedule(
 
     # In a stack of layers, even the small ones are left to XLA, which fuses them.
     most_layers = min(
-        circuit.size[atoms].sum() // SMALLEST_CELL, device.xla.unrolled_levels
+        circuit.size[atoms].sum() // SMALLEST_BLOCK, device.xla.unrolled_levels
     )
     if len(levels) <= most_layers and all(map(is_product, levels)):
         return [*xla.stages_of(circuit, atoms, device.xla)]

@@ -17,7 +17,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float
 
-from ..compiler import Circuit, Family, find_cells
+from ..compiler import Circuit, Family, find_blocks
 from ..engine import Point, backprop, direct, route
 from ..graph import Indices
 from ..neurons import evolve, has_slope
@@ -138,15 +138,15 @@ class Factoring:
         layers = []
         for number in self.affine:
             atoms = self.atoms[circuit.body_of[self.atoms] == number]
-            cells = find_cells(circuit, atoms, smallest=0)
-            if len(cells.size) > _MOST_LAYERS:
+            blocks = find_blocks(circuit, atoms, smallest=0)
+            if len(blocks.size) > _MOST_LAYERS:
                 return None
             weights, biases = (
                 self.flat[c] for c in circuit.body_columns[number].values()
             )
-            for cell, leader in enumerate(cells.leaders):
+            for block, leader in enumerate(blocks.leaders):
                 units, sources = (
-                    circuit.units_of(cells.atoms[cell]),
+                    circuit.units_of(blocks.atoms[block]),
                     circuit.sources[leader],
                 )
                 edges = units.edge_start[:, None] + np.arange(len(sources))

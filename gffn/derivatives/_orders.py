@@ -11,14 +11,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..compiler import (
-    Blueprint,
-    Device,
-    circuit_of,
-    plan_of,
-)
-from ..compiler.xla import Block, Finish, Sparse
-from ..engine import Route, route
+from ..compiler import Blueprint, Device, Family, Routing, circuit_of
+from ..compiler.xla import Block, Stage
+from ..engine import Route, plan_for, route
 from ..graph import Indices, Ragged, ranges, reachable
 
 # Nanoseconds per example and seed, measured on two x86 cores. Only ratios matter.
@@ -57,6 +52,11 @@ class Mixed(NamedTuple):
 Order = Direct | Backprop | Mixed
 
 
+def _is_linear(body: object) -> bool:
+    is_weighted = isinstance(body, Family) and body.linear_field is not None
+    return is_weighted or isinstance(body, Routing)
+
+
 @dataclass(eq=False)
 class Planner:
     """Orders for the sensitivities of `exits`, or of `output_dim` functions of them."""
@@ -75,15 +75,15 @@ class Planner:
     def _atom_time(self) -> np.ndarray:
         """What each atom costs in the device's plan for a full batch."""
         circuit = self.circuit
-        per_edge = np.full(circuit.n_rows + 1, _OTHER_EDGE)
-        for stage in plan_of(self.blueprint, self.needed, self.device):
-            for op, steps, _ in stage.forward.tasks:
-                is_dense = isinstance(op, Block) and op.family.linear_field is not None
-                if isinstance(op, Finish) or not (is_dense or isinstance(op, Sparse)):
-                    continue
-                rows = np.minimum(steps.rows, circuit.n_rows)
-                per_edge[rows] = _DENSE_EDGE if is_dense else _SPARSE_EDGE
-        return circuit.size * (circuit.fan_in * per_edge[circuit.row] + _VISITED_ROW)
+        is_linear = np.array([*map(_is_linear, circuit.bodies)])[circuit.body_of]
+        is_dense = np.zeros(circuit.n_rows + 1, bool)
+        for stage in plan_for(route(self.blueprint), self.needed, self.device):
+            for op, tables in stage.steps if isinstance(stage, Stage) else []:
+                if isinstance(op, Block):
+                    is_dense[np.minimum(tables.rows, circuit.n_rows)] = True
+        linear_edge = np.where(is_dense[circuit.row], _DENSE_EDGE, _SPARSE_EDGE)
+        per_edge = np.where(is_linear, linear_edge, _OTHER_EDGE)
+        return circuit.size * (circuit.fan_in * per_edge + _VISITED_ROW)
 
     def _time(self, own: Route, seeds: int) -> float:
         ends = len(own.entries) + len(own.exits)

@@ -1,4 +1,4 @@
-"""The arrays that the steps of a sweep share."""
+"""The arrays that the stages of a sweep share."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -7,7 +7,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from ..compiler.xla import Index, Step
+from ..compiler.xla import Index, Tables
 from ._segmented import SegmentedArray
 
 
@@ -22,14 +22,14 @@ class Baseline(NamedTuple):
 class Frame:
     """`d_` marks tangents in the direct sweep and cotangents in back-propagation.
 
-    Tapes of rows have shape `[rows + 1, batch]`, and their last row stays zero.
+    Arrays of rows have shape `[rows + 1, batch]`, and their last row stays zero.
     """
 
     x: Array
     params: list[SegmentedArray]
     values: SegmentedArray
     arguments: SegmentedArray
-    """What each row held before its `Finish`."""
+    """Each row's reduced terms, or its general neuron's value, before the transfer."""
     scale: SegmentedArray | None
     """Dropout's factor for each row."""
     d_params: dict[int, SegmentedArray] = field(default_factory=dict)
@@ -37,10 +37,6 @@ class Frame:
     d_values: SegmentedArray = field(init=False)
     d_entries: SegmentedArray | None = None
     """Derivatives that enter or leave at the nodes' own outputs (Definition 8)."""
-    weights: list[SegmentedArray] = field(default_factory=list)
-    """`params` with a zero at the end, for sparse sums. XLA drops the unused ones."""
-    weight_dots: dict[int, SegmentedArray] = field(default_factory=dict)
-    """Likewise their tangents."""
     local: bool = False
     """Whether to pass no derivatives along edges; see `Route.local`."""
     keeps_arguments: bool = False
@@ -52,13 +48,6 @@ class Frame:
     def __post_init__(self) -> None:
         self.d_values = SegmentedArray(self.values.shape, self.values.dtype)
 
-    def tapes(self, sweep: str) -> list[SegmentedArray]:
-        """Those that steps of the sweep may read."""
-        tapes = [self.values, *([] if sweep == "forward" else [self.d_values])]
-        return tapes + (
-            [self.d_entries] if sweep == "direct" and self.d_entries else []
-        )
-
     def holding(self, rows: Index, values: Array) -> Array:
         """The values of some rows, after any knock-out."""
         if self.held is None or self.baseline is None:
@@ -67,46 +56,43 @@ class Frame:
 
     def read_params(
         self,
-        step: Step,
+        tables: Tables,
         columns: dict[str, int],
         fields: Iterable[str],
         fill: float = 1,
     ) -> dict[str, Array]:
         """Padding reads as 1, at which formulas are safer than at 0."""
         own = ((name, columns[name]) for name in fields)
-        return {name: self.params[c].read(step.params[c], fill) for name, c in own}
+        return {name: self.params[c].read(tables.params[c], fill) for name, c in own}
 
     def read_dots(
-        self, step: Step, columns: dict[str, int], fields: Iterable[str]
+        self, tables: Tables, columns: dict[str, int], fields: Iterable[str]
     ) -> dict[str, Array]:
         """The tangents of those fields that have one."""
         own = (
             (name, columns[name]) for name in fields if columns[name] in self.d_params
         )
-        return {name: self.d_params[c].read(step.params[c], 0) for name, c in own}
+        return {name: self.d_params[c].read(tables.params[c], 0) for name, c in own}
 
-    def read_all_dots(self, step: Step, columns: dict[str, int]) -> list[Array]:
-        dots = self.read_dots(step, columns, columns)
+    def read_all_dots(self, tables: Tables, columns: dict[str, int]) -> list[Array]:
+        dots = self.read_dots(tables, columns, columns)
         return [
             dots[name]
             if name in dots
-            else jnp.zeros(step.params[c].shape, self.values.dtype)
+            else jnp.zeros(tables.params[c].shape, self.values.dtype)
             for name, c in columns.items()
         ]
 
     def add_bars(
-        self, step: Step, columns: dict[str, int], bars: dict[str, Array]
+        self, tables: Tables, columns: dict[str, int], bars: dict[str, Array]
     ) -> None:
         for name, bar in bars.items():
             if (column := columns[name]) in self.d_params:
-                self.d_params[column].add(step.params[column], bar)
+                self.d_params[column].add(tables.params[column], bar)
+
+    def are_still(self, sources: Index) -> bool:
+        """Whether the tangents of rows that a step reads are known to count as zero."""
+        return self.local or self.d_values.is_zero(sources)
 
     def source_dots(self, sources: Index) -> Array | None:
-        """The tangents of rows that a step reads, or `None` if they are zero."""
-        still = self.local or self.d_values.is_zero(sources)
-        return None if still else self.d_values.read(sources)
-
-    def push(self, sources: Index, bars: Array) -> None:
-        # Add rather than set: each successor owes a row its share, equation (24).
-        if not self.local:
-            self.d_values.add(sources, bars)
+        return None if self.are_still(sources) else self.d_values.read(sources)

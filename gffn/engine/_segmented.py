@@ -3,7 +3,7 @@
 import bisect
 import math
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, Self
 
 import jax.numpy as jnp
 import numpy as np
@@ -12,9 +12,12 @@ from jax.typing import DTypeLike
 from jaxtyping import Array
 
 from ..compiler.xla import PAD, Index, Window
+from ..graph import Indices, Ragged
 
 # A constant table with more runs than this is cheaper as a gather.
 _MOST_RUNS = 8
+# One with this many slots for each real entry, as a masked matrix has, lists those only.
+_FEW_REAL = 4
 
 
 def _runs(index: Index) -> list[tuple[int, int]] | None:
@@ -29,8 +32,12 @@ def _runs(index: Index) -> list[tuple[int, int]] | None:
     return [*zip(flat[starts].tolist(), (flat[starts] + lengths).tolist(), strict=True)]
 
 
-def _is_padding(index: Index) -> bool:
-    return isinstance(index, np.ndarray) and bool((index >= PAD).all())
+def _few_real(index: Index) -> Indices | None:
+    """Where a constant table has real entries, if it is nearly all padding."""
+    if not isinstance(index, np.ndarray):
+        return None
+    real = np.flatnonzero(index < PAD)
+    return real if len(real) * _FEW_REAL < index.size else None
 
 
 class SegmentedArray:
@@ -40,26 +47,16 @@ class SegmentedArray:
     does. The segments are joined only when a gather or a loop needs one array.
     """
 
-    def __init__(self, shape: tuple[int, ...], dtype: DTypeLike, first: int = 0):
-        """Entries before `first` take no memory, and act as padding."""
-        self.shape, self.dtype, self.first = (
-            (shape[0] - first, *shape[1:]),
-            dtype,
-            first,
-        )
+    def __init__(self, shape: tuple[int, ...], dtype: DTypeLike):
+        self.shape, self.dtype = shape, dtype
         self._bounds: list[int] = [0, self.shape[0]]
         self._segments: list[Array | None] = [None]
 
     @classmethod
-    def of(cls, array: Array) -> "SegmentedArray":
-        tape = cls(array.shape, array.dtype)
-        tape.reset(array)
-        return tape
-
-    @classmethod
-    def with_zero(cls, column: Array) -> "SegmentedArray":
-        """Padded slots read an added zero, which takes half as long as a mask."""
-        return cls.of(jnp.pad(column, (0, 1)))
+    def of(cls, array: Array) -> Self:
+        whole = cls(array.shape, array.dtype)
+        whole.reset(array)
+        return whole
 
     def reset(self, array: Array) -> None:
         self._bounds, self._segments = [0, self.shape[0]], [array]
@@ -97,15 +94,8 @@ class SegmentedArray:
             parts.append(self._zeros(high - low) if part is None else part[own])
         return jnp.concatenate(parts)
 
-    def _shifted(self, index: Any) -> Index:
-        if not self.first:
-            return index
-        xp = np if isinstance(index, np.ndarray) else jnp
-        return xp.where((index < self.first) | (index >= PAD), PAD, index - self.first)
-
     def is_zero(self, index: Index) -> bool:
         """Whether the entries are known never to have been written."""
-        index = self._shifted(index)
         if not isinstance(index, np.ndarray):
             return False
         met = np.unique(np.searchsorted(self._bounds, index[index < PAD], "right") - 1)
@@ -113,13 +103,20 @@ class SegmentedArray:
 
     def read(self, index: Index, fill: float | None = None) -> Array:
         """Padded slots give `fill`, or by default the last entry, which must be 0."""
-        index, shape = self._shifted(index), (*index.shape, *self.shape[1:])
-        if not math.prod(shape) or not self.shape[0] or _is_padding(index):
+        shape = (*index.shape, *self.shape[1:])
+        if not math.prod(shape) or not self.shape[0]:
             return jnp.full(shape, fill or 0, self.dtype)
         if isinstance(index, Window):
             return self._window(index).reshape(shape)
         if runs := _runs(index):
             return jnp.concatenate([self._slice(*run) for run in runs]).reshape(shape)
+        if (real := _few_real(index)) is not None:
+            flat = jnp.full(
+                (math.prod(index.shape), *self.shape[1:]), fill or 0, self.dtype
+            )
+            spread = SegmentedArray.of(flat)
+            spread.set(real, self.read(np.take(index, real)))
+            return spread.array().reshape(shape)
         mode = "clip" if fill is None else "fill"
         entries = self.array().at[index]
         return entries.get(mode=mode, fill_value=fill, wrap_negative_indices=False)
@@ -133,14 +130,15 @@ class SegmentedArray:
         )
 
     def add(self, index: Index, values: Array) -> None:
+        """Here and in `set`, only a constant table may name an entry twice."""
         self._write(index, values, True)
 
     def set(self, index: Index, values: Array) -> None:
         self._write(index, values, False)
 
     def _write(self, index: Index, values: Array, adds: bool) -> None:
-        index, shape = self._shifted(index), (*index.shape, *self.shape[1:])
-        if not math.prod(shape) or not self.shape[0] or _is_padding(index):
+        shape = (*index.shape, *self.shape[1:])
+        if not math.prod(shape) or not self.shape[0]:
             return
         values = jnp.broadcast_to(values, shape).astype(self.dtype)
         flat = values.reshape(-1, *self.shape[1:])
@@ -156,10 +154,34 @@ class SegmentedArray:
                 for segment, low, high in self._overlaps(start, stop):
                     self._write_range(segment, low, flat[: high - low], adds)
                     flat = flat[high - low :]
+        elif isinstance(index, np.ndarray):
+            self._write_constant(index.ravel(), flat, adds)
         else:
-            entries = self.array().at[index]
-            update = entries.add if adds else entries.set
-            self.reset(update(values, mode="drop", wrap_negative_indices=False))
+            self._scatter(index.ravel(), flat, adds)
+
+    def _write_constant(self, index: Indices, values: Array, adds: bool) -> None:
+        real = np.flatnonzero(index < PAD)
+        distinct, first, place = np.unique(index[real], True, True)
+        if adds and len(distinct) < len(real):
+            shares = Ragged.grouped(place, real, 0)
+            table = shares.padded(int(shares.lengths.max()), PAD)
+            self.add(distinct, SegmentedArray.of(values).read(table, 0).sum(1))
+        elif len(distinct) < len(real) or _few_real(index) is not None:
+            self._write(distinct, SegmentedArray.of(values).read(real[first]), adds)
+        else:
+            self._scatter(index, values, adds)
+
+    def _scatter(self, index: Any, values: Array, adds: bool) -> None:
+        """With no index twice, padding included, a GPU needs no atomic operations."""
+        xp = np if isinstance(index, np.ndarray) else jnp
+        apart = PAD + xp.arange(len(index), dtype=index.dtype)
+        entries = self.array().at[xp.where(index < PAD, index, apart)]
+        update = entries.add if adds else entries.set
+        self.reset(
+            update(
+                values, mode="drop", unique_indices=True, wrap_negative_indices=False
+            )
+        )
 
     def _write_range(self, i: int, start: int, values: Array, adds: bool) -> None:
         segment, (low, high) = self._segments[i], self._bounds[i : i + 2]

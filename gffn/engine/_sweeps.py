@@ -67,17 +67,8 @@ def _frame(route: Route, point: Point) -> Frame:
         padded = jnp.pad(point.scale, ((0, 1), (0, 0)), constant_values=1)
         scale = SegmentedArray.of(padded[route.circuit.scale_places])
     params = [SegmentedArray.of(column) for column in point.columns]
-    weights = [SegmentedArray.with_zero(column) for column in point.columns]
     keeps = _keeps_arguments(route, point)
-    return Frame(
-        point.x,
-        params,
-        values,
-        arguments,
-        scale,
-        weights=weights,
-        keeps_arguments=keeps,
-    )
+    return Frame(point.x, params, values, arguments, scale, keeps_arguments=keeps)
 
 
 def plan_for(route: Route, visit: np.ndarray, device: Device) -> Plan:
@@ -118,7 +109,7 @@ def needs_residuals(route: Route, device: Device, x: Array) -> bool:
 
 def tile_shape(route: Route, device: Device, batch: int) -> tuple[int, int]:
     """How many tiles a batch takes, and of how many examples, padding included."""
-    if (count := device.xla.n_tiles(route.circuit.n_rows, batch)) == 1:
+    if (count := device.xla.n_tiles(batch)) == 1:
         return 1, batch
     plan = plan_for(route, route.needed, device)
     is_tiled = any(not isinstance(s, Walk) and xla.needs_tiles(s) for s in plan)
@@ -207,9 +198,6 @@ def direct(
             entries, entry_dots, own, exits, route.local
         )
     frame.d_params = dict(zip(route.columns, map(SegmentedArray.of, dots), strict=True))
-    frame.weight_dots = dict(
-        zip(route.columns, map(SegmentedArray.with_zero, dots), strict=True)
-    )
     given = SegmentedArray.of(entry_dots)
     frame.d_values.add(route.entries[is_input], given.read(np.flatnonzero(is_input)))
     if frame.d_entries:
@@ -252,7 +240,7 @@ def backprop(
             cpu.backprop(_walker(stage, device, point, frame), frame, to_inputs)
         else:
             gpu.backprop(stage, frame, device, to_inputs)
-    bars = [tape.array() for tape in frame.d_params.values()]
+    bars = [column.array() for column in frame.d_params.values()]
     if frame.d_entries is None:
         return bars, frame.d_values.read(route.entries)
     inputs = route.entries[is_input]

@@ -41,7 +41,6 @@ from ._radial import RADIAL as RADIAL
 from ._radial import RBF as RBF
 from ._radial import HyperBF as HyperBF
 from ._reductions import REDUCTIONS as REDUCTIONS
-from ._reductions import sum_over_slots as sum_over_slots
 from ._reindex import follow as follow
 from ._threshold import VectorThreshold as VectorThreshold
 from ._transfers import TRANSFERS as TRANSFERS

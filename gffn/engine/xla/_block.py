@@ -1,39 +1,37 @@
-"""Cells of edge-wise units that share their sources.
+"""Blocks of edge-wise units that share their sources.
 
-Rows have shape `[cells, units, batch]`, what they read `[cells, slots, batch]`, and the
-edges' parameters `[cells, units, slots]`. A dense layer is one cell.
+Rows have shape `[blocks, units, batch]`, what they read `[blocks, slots, batch]`, and the
+edges' parameters `[blocks, units, slots]`. A dense layer is one block.
 """
 
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from ...compiler.xla import PAD, Block, Step
-from ...neurons import REDUCTIONS, evolve, sum_over_slots
+from ...compiler.xla import Block, Tables
+from ...neurons import REDUCTIONS, evolve
 from .._frame import Frame
 from .._secant import secant
-from ._batch import sum_over_batch
 from ._products import Features, Linear
 
 
 class _Terms:
-    """Any term under any reduction, written out as `[cells, units, slots, batch]`."""
+    """Any term under any reduction, written out as `[blocks, units, slots, batch]`."""
 
-    def __init__(self, op: Block, step: Step, frame: Frame, x: Array):
+    def __init__(self, op: Block, tables: Tables, frame: Frame, x: Array):
         self.fields = op.family.edge_fields
-        params = frame.read_params(step, op.columns, self.fields)
+        params = frame.read_params(tables, op.columns, self.fields)
         self.neuron = evolve(
             op.family.neuron, **{k: v[..., None] for k, v in params.items()}
         )
         self.reduction = REDUCTIONS[self.neuron.reduction]
         self.x = x[:, None]
-        self.x0 = frame.baseline and frame.baseline.values.read(step.sources)[:, None]
-        self.shape = (*step.rows.shape, *x.shape[1:])
+        self.x0 = frame.baseline and frame.baseline.values.read(tables.sources)[:, None]
+        self.shape = (*tables.rows.shape, *x.shape[1:])
         self.mask = None
         if op.padded:
             slots = np.arange(x.shape[1], dtype=np.int32)[None, None]
-            real = (slots < step.fan_in[..., None]) & (step.rows != PAD)[..., None]
-            self.mask = jnp.asarray(real)[..., None]
+            self.mask = jnp.asarray(slots < tables.fan_in[..., None])[..., None]
 
     def _terms(self) -> Array:
         return jnp.broadcast_to(self.neuron.term(self.x), self.shape)
@@ -58,7 +56,7 @@ class _Terms:
         if not terms:
             return []
         term_dot = self._through_reduction(sum(terms[1:], terms[0]))
-        return [sum_over_slots(self._masked(term_dot))]
+        return [self._masked(term_dot).sum(2)]
 
     def vjp(self, total_bar: Array) -> tuple[dict[str, Array], Array]:
         by_x, by_field = self.neuron.term_partials(self.x)
@@ -67,37 +65,37 @@ class _Terms:
             by_x = secant(self.x, self.x0, self._terms(), at_baseline, by_x)
         term_bar = self._through_reduction(total_bar[:, :, None])
         bars = {
-            name: sum_over_batch(
-                jnp.broadcast_to(term_bar * by_field[name], self.shape)
-            )
+            name: jnp.broadcast_to(term_bar * by_field[name], self.shape).sum(-1)
             for name in self.fields
         }
-        return bars, sum_over_slots(self._masked(term_bar * by_x).swapaxes(1, 2))
+        return bars, self._masked(term_bar * by_x).sum(1)
 
 
-def _edges(op: Block, step: Step, frame: Frame) -> Linear | Features | _Terms:
+def _edges(op: Block, tables: Tables, frame: Frame) -> Linear | Features | _Terms:
     form = _Terms
     if op.family.linear_field is not None:
         form = Linear
     elif frame.baseline is not None and frame.held is None:
         pass  # each term has its own secant
-    elif not op.padded and step.rows.shape[1] > 1 and op.family.is_linear_in_parameters:
+    elif (
+        not op.padded and tables.rows.shape[1] > 1 and op.family.is_linear_in_parameters
+    ):
         form = Features
-    return form(op, step, frame, frame.values.read(step.sources))
+    return form(op, tables, frame, frame.values.read(tables.sources))
 
 
-def forward(op: Block, step: Step, frame: Frame) -> None:
-    frame.values.set(step.rows, _edges(op, step, frame).total())
+def forward(op: Block, tables: Tables, frame: Frame) -> None:
+    frame.values.set(tables.rows, _edges(op, tables, frame).total())
 
 
-def direct(op: Block, step: Step, frame: Frame) -> None:
-    dots = frame.read_dots(step, op.columns, op.family.edge_fields)
-    terms = _edges(op, step, frame).jvp(frame.source_dots(step.sources), dots)
+def direct(op: Block, tables: Tables, frame: Frame) -> None:
+    dots = frame.read_dots(tables, op.columns, op.family.edge_fields)
+    terms = _edges(op, tables, frame).jvp(frame.source_dots(tables.sources), dots)
     dot = sum(terms[1:], terms[0]) if terms else jnp.zeros((), frame.values.dtype)
-    frame.d_values.set(step.rows, dot)
+    frame.d_values.set(tables.rows, dot)
 
 
-def backprop(op: Block, step: Step, frame: Frame) -> None:
-    bars, x_bar = _edges(op, step, frame).vjp(frame.d_values.read(step.rows))
-    frame.add_bars(step, op.columns, bars)
-    frame.push(step.sources, x_bar)
+def backprop(op: Block, tables: Tables, frame: Frame) -> Array:
+    bars, x_bar = _edges(op, tables, frame).vjp(frame.d_values.read(tables.rows))
+    frame.add_bars(tables, op.columns, bars)
+    return x_bar

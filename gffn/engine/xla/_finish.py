@@ -9,12 +9,12 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from ...compiler.xla import Finish, Step
+from ...compiler.xla import Finish, Tables
 from ...neurons import Transfer, has_slope
 from .._frame import Frame
 from .._residuals import reads_argument
 from .._secant import secant
-from ._units import Combine
+from ._combine import Combine
 
 
 def _over_nodes(function: Callable, n_arrays: int = 1) -> Callable:
@@ -25,12 +25,12 @@ def _over_nodes(function: Callable, n_arrays: int = 1) -> Callable:
 class _Node:
     """The rows of one step, at the point where the forward sweep found them."""
 
-    def __init__(self, op: Finish, step: Step, frame: Frame, total: Array):
-        self.op, self.step, self.frame, self.total = op, step, frame, total
-        self.combine = op.family and Combine(op.family, op.columns, step, frame)
+    def __init__(self, op: Finish, tables: Tables, frame: Frame, total: Array):
+        self.op, self.tables, self.frame, self.total = op, tables, frame, total
+        self.combine = op.family and Combine(op.family, op.columns, tables, frame)
         self.z = self.combine.value(total) if self.combine else total
         columns = op.transfer_columns
-        self.params = [*frame.read_params(step, columns, columns).values()]
+        self.params = [*frame.read_params(tables, columns, columns).values()]
         self.transfer = op.transfer.build()
 
     def apply(self, params: list[Array], z: Array) -> Array:
@@ -44,11 +44,15 @@ class _Node:
 
     def dropped(self, values: Array) -> Array:
         scale = self.frame.scale
-        return values if scale is None else values * scale.read(self.step.rows)
+        return values if scale is None else values * scale.read(self.tables.rows)
 
     def slope(self) -> Array:
         stored = self.frame.scale is None  # dropout overwrites the transfer's value
-        y = self.frame.values.read(self.step.rows) if stored else self.apply([], self.z)
+        y = (
+            self.frame.values.read(self.tables.rows)
+            if stored
+            else self.apply([], self.z)
+        )
         if isinstance(self.transfer, Transfer):
             return self.transfer.slope(self.z, y)
         return _over_nodes(lambda _, z, y: self.transfer.slope(z, y), 2)([], self.z, y)
@@ -62,45 +66,45 @@ def keeps_argument(op: Finish, frame: Frame) -> bool:
     return frame.keeps_arguments or reads_argument(op.transfer, op.family)
 
 
-def forward(op: Finish, step: Step, frame: Frame) -> None:
-    node = _Node(op, step, frame, frame.values.read(step.rows))
+def forward(op: Finish, tables: Tables, frame: Frame) -> None:
+    node = _Node(op, tables, frame, frame.values.read(tables.rows))
     if keeps_argument(op, frame):
-        frame.arguments.set(step.rows, node.total)
+        frame.arguments.set(tables.rows, node.total)
     y = node.dropped(node.apply(node.params, node.z))
-    frame.values.set(step.rows, frame.holding(step.rows, y))
+    frame.values.set(tables.rows, frame.holding(tables.rows, y))
 
 
-def direct(op: Finish, step: Step, frame: Frame) -> None:
-    node = _Node(op, step, frame, frame.arguments.read(step.rows))
-    z_dot = frame.d_values.read(step.rows)
+def direct(op: Finish, tables: Tables, frame: Frame) -> None:
+    node = _Node(op, tables, frame, frame.arguments.read(tables.rows))
+    z_dot = frame.d_values.read(tables.rows)
     if node.combine:
         z_dot = node.combine.jvp(node.total, z_dot)
     if has_slope(node.transfer):
         y_dot = node.slope() * z_dot
     else:
-        dots = frame.read_all_dots(step, op.transfer_columns)
+        dots = frame.read_all_dots(tables, op.transfer_columns)
         _, y_dot = jax.jvp(node.apply, (node.params, node.z), (dots, z_dot))
     y_dot = node.dropped(y_dot)
     if frame.d_entries is not None:
-        y_dot = y_dot + frame.d_entries.read(step.rows)
-    frame.d_values.set(step.rows, y_dot)
+        y_dot = y_dot + frame.d_entries.read(tables.rows)
+    frame.d_values.set(tables.rows, y_dot)
 
 
-def backprop(op: Finish, step: Step, frame: Frame) -> None:
-    node = _Node(op, step, frame, frame.arguments.read(step.rows))
-    y_bar = frame.d_values.read(step.rows)
+def backprop(op: Finish, tables: Tables, frame: Frame) -> None:
+    node = _Node(op, tables, frame, frame.arguments.read(tables.rows))
+    y_bar = frame.d_values.read(tables.rows)
     if frame.d_entries is not None:
-        frame.d_entries.set(step.rows, y_bar)  # A(l, k) of Theorem 4
+        frame.d_entries.set(tables.rows, y_bar)  # A(l, k) of Theorem 4
     if frame.baseline is None:
         total_bar = _total_bar(node, y_bar)
     else:
         total0, y, y0 = (
-            rows.read(step.rows)
+            rows.read(tables.rows)
             for rows in (frame.baseline.arguments, frame.values, frame.baseline.values)
         )
         slope = _total_bar(node, jnp.ones_like(y))
         total_bar = y_bar * secant(node.total, total0, y, y0, slope)
-    frame.d_values.set(step.rows, total_bar)
+    frame.d_values.set(tables.rows, total_bar)
 
 
 def _total_bar(node: _Node, y_bar: Array) -> Array:
@@ -111,5 +115,5 @@ def _total_bar(node: _Node, y_bar: Array) -> Array:
     else:
         bars, z_bar = jax.vjp(node.apply, node.params, node.z)[1](y_bar)
         columns = node.op.transfer_columns
-        node.frame.add_bars(node.step, columns, dict(zip(columns, bars, strict=True)))
+        node.frame.add_bars(node.tables, columns, dict(zip(columns, bars, strict=True)))
     return node.combine.vjp(node.total, z_bar) if node.combine else z_bar

@@ -1,60 +1,68 @@
-"""The edges of a cell as matrix products, where the terms allow it."""
+"""The edges of a block as matrix products, where the terms allow it."""
 
-import jax
+from typing import Any
+
 import jax.numpy as jnp
 from jax import lax
-from jax.custom_batching import custom_vmap
 from jaxtyping import Array
 
-from ...compiler.xla import PAD, Block, Step
+from ...compiler.xla import Block, Tables
 from ...neurons import evolve
 from .._frame import Frame
+from .._segmented import SegmentedArray
 
 _FORWARD, _TO_SOURCES, _TO_WEIGHTS = "ruk,rkb->rub", "ruk,rub->rkb", "rub,rkb->ruk"
 
 
-def _product(subscripts: str, left: Array, right: Array) -> Array:
-    """`einsum` over cells `r`; a single cell is a plain matrix product."""
+def _product(subscripts: str, left: Array, right: Array, **options: Any) -> Array:
+    """`einsum` over blocks `r`; a single block is a plain matrix product."""
     if len(left) > 1:
-        return jnp.einsum(subscripts, left, right)
-    return jnp.einsum(subscripts.replace("r", ""), left[0], right[0])[None]
+        return jnp.einsum(subscripts, left, right, **options)
+    return jnp.einsum(subscripts.replace("r", ""), left[0], right[0], **options)[None]
 
 
-@custom_vmap
-def _everywhere(flag: Array) -> Array:
-    """Under `vmap`, one flag for all: a `cond` on a mapped flag would run both sides."""
-    return flag
+def _masked_product(subscripts: str, weight: Array, present: Array, x: Array) -> Array:
+    """A product in which a missing edge adds 0, even if it would carry NaN or infinity.
 
+    Those entries of `x` are left to two products that count, which are exact in
+    bfloat16. A sum of terms that are not finite is infinite if they are all infinities
+    of one sign, and else NaN.
+    """
 
-@_everywhere.def_vmap
-def _(size: int, is_mapped: list[bool], flags: Array) -> tuple[Array, bool]:
-    return _everywhere(flags.all()), False
+    def count(left: Array, right: Array) -> Array:
+        operands = left.astype(jnp.bfloat16), right.astype(jnp.bfloat16)
+        return _product(
+            subscripts,
+            *operands,
+            precision="default",
+            preferred_element_type=jnp.float32,
+        )
+
+    is_finite, sign = jnp.isfinite(x), jnp.where(jnp.isinf(x), jnp.sign(x), 0)
+    total = _product(subscripts, weight, jnp.where(is_finite, x, sign))
+    n_terms, balance = count(present, ~is_finite), count(jnp.sign(weight), sign)
+    spoilt = jnp.where(abs(balance) == n_terms, balance * jnp.inf, jnp.nan)
+    return total + jnp.where(n_terms > 0, spoilt, 0).astype(total.dtype)
 
 
 class Linear:
     """Terms `w * x` under a sum. A missing edge has weight 0."""
 
-    def __init__(self, op: Block, step: Step, frame: Frame, x: Array):
+    def __init__(self, op: Block, tables: Tables, frame: Frame, x: Array):
         (self.field,) = op.family.edge_fields
-        self.weight = frame.read_params(step, op.columns, [self.field], 0)[self.field]
+        self.weight = frame.read_params(tables, op.columns, [self.field], 0)[self.field]
         self.x = x
-        self.present = step.params[op.columns[self.field]] != PAD if op.masked else None
+        self.present = None
+        if op.masked:
+            # The barrier keeps XLA from folding the mask into a constant of its size.
+            column = op.columns[self.field]
+            ones = lax.optimization_barrier(jnp.ones(frame.params[column].shape, bool))
+            self.present = SegmentedArray.of(ones).read(tables.params[column], False)
 
     def _apply(self, subscripts: str, weight: Array, rows: Array) -> Array:
         if self.present is None:
             return _product(subscripts, weight, rows)
-        pairs = weight[0], jnp.asarray(self.present[0])
-        pairs = pairs if subscripts == _FORWARD else jax.tree.map(jnp.transpose, pairs)
-
-        def one(pair: tuple[Array, Array]) -> Array:
-            return pair[0] @ jnp.where(pair[1][:, None], rows[0], 0)
-
-        # 0 * NaN is NaN, so the zero of a missing edge would spread one.
-        return lax.cond(
-            _everywhere(jnp.isfinite(rows).all()),
-            lambda: _product(subscripts, weight, rows),
-            lambda: lax.map(one, pairs)[None],
-        )
+        return _masked_product(subscripts, weight, self.present, rows)
 
     def total(self) -> Array:
         return self._apply(_FORWARD, self.weight, self.x)
@@ -73,9 +81,9 @@ class Linear:
 class Features:
     """Terms `sum of w_i f_i(x)`, such as a polynomial's: a product for each i."""
 
-    def __init__(self, op: Block, step: Step, frame: Frame, x: Array):
+    def __init__(self, op: Block, tables: Tables, frame: Frame, x: Array):
         fields = op.family.edge_fields
-        self.weights = frame.read_params(step, op.columns, fields)
+        self.weights = frame.read_params(tables, op.columns, fields)
         self.features, self.slopes = {}, {}
         for chosen in fields:
             params = {name: jnp.full_like(x, name == chosen) for name in fields}

@@ -1,73 +1,74 @@
-"""Linear edges in chunks: `rows` has shape `[chunks]` and `sources` `[chunks, slots]`."""
+"""Linear edges one by one. Each bucket is one gather and one contraction."""
 
-from typing import Any
+from collections.abc import Iterator
 
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jaxtyping import Array, Float
 
-from ...compiler.xla import Pull, Sparse, Step
+from ...compiler.xla import Sparse, Tables
 from .._frame import Frame
 from .._segmented import SegmentedArray
-from ._batch import sum_of_slices
 
 
-def _weighted_sum(
-    weights: Array | None, rows: SegmentedArray, sources: Any
-) -> Float[Array, "chunks batch"]:
-    # With a gather for each slot XLA fuses the whole sum into one pass. With a single
-    # gather it writes the gathered rows out first, which takes twice as long.
-    slots = [rows.read(sources[:, k]) for k in range(sources.shape[1])]
+def _split(flat: Array, sizes: list[int]) -> list[Array]:
+    return jnp.split(flat, np.cumsum(sizes)[:-1])
+
+
+def _gathered(tables: Tables, rows: SegmentedArray) -> Iterator[Array]:
+    return (rows.read(sources, 0) for sources in tables.sources)
+
+
+def _sums(
+    tables: Tables, weights: Array | None, rows: SegmentedArray
+) -> Float[Array, "units batch"]:
+    # XLA fuses a gather into a product and a sum, but not into a `dot`.
+    terms = _gathered(tables, rows)
     if weights is not None:
-        slots = [weights[:, k, None] * x for k, x in enumerate(slots)]
-    return sum(slots[1:], slots[0])
+        parts = _split(weights, [sources.size for sources in tables.sources])
+        pairs = zip(parts, terms, strict=True)
+        terms = (w.reshape(*x.shape[:2], 1) * x for w, x in pairs)
+    return jnp.concatenate([term.sum(1) for term in terms])
 
 
-def _multiply(
-    op: Sparse | Pull, step: Step, frame: Frame, rows: SegmentedArray
-) -> Array:
+def _weights(op: Sparse, tables: Tables, frame: Frame) -> Array | None:
     column = op.weights
-    weights = (
-        None if column is None else frame.weights[column].read(step.params[column])
+    return (
+        None if column is None else frame.params[column].read(tables.params[column], 0)
     )
-    return _weighted_sum(weights, rows, step.sources)
 
 
-def forward(op: Sparse, step: Step, frame: Frame) -> None:
-    frame.values.add(step.rows, _multiply(op, step, frame, frame.values))
+def forward(op: Sparse, tables: Tables, frame: Frame) -> None:
+    frame.values.add(
+        tables.rows, _sums(tables, _weights(op, tables, frame), frame.values)
+    )
 
 
-def direct(op: Sparse, step: Step, frame: Frame) -> None:
+def direct(op: Sparse, tables: Tables, frame: Frame) -> None:
     # Equations (7) to (9): the weights on the tangents, and theirs on the values.
-    terms = [] if frame.local else [_multiply(op, step, frame, frame.d_values)]
-    if op.weights is not None and op.weights in frame.weight_dots:
-        dots = frame.weight_dots[op.weights].read(step.params[op.weights])
-        terms.append(_weighted_sum(dots, frame.values, step.sources))
+    terms = []
+    if not all(map(frame.are_still, tables.sources)):
+        terms.append(_sums(tables, _weights(op, tables, frame), frame.d_values))
+    if op.weights is not None and op.weights in frame.d_params:
+        dots = frame.d_params[op.weights].read(tables.params[op.weights], 0)
+        terms.append(_sums(tables, dots, frame.values))
     if terms:
-        frame.d_values.add(step.rows, sum(terms[1:], terms[0]))
+        frame.d_values.add(tables.rows, sum(terms[1:], terms[0]))
 
 
-def pull(op: Pull, step: Step, frame: Frame) -> None:
-    if not frame.local:
-        frame.d_values.add(step.rows, _multiply(op, step, frame, frame.d_values))
+def backprop(op: Sparse, tables: Tables, frame: Frame) -> Array:
+    """Records the weights' cotangents (Theorem 2), and returns the totals'."""
+    total_bar = frame.d_values.read(tables.rows)
+    if op.weights is not None and op.weights in frame.d_params:
+        parts = _split(total_bar, [*map(len, tables.sources)])
+        pairs = zip(parts, _gathered(tables, frame.values), strict=True)
+        bars = [(bar[:, None] * x).sum(-1).ravel() for bar, x in pairs]
+        frame.d_params[op.weights].add(tables.params[op.weights], jnp.concatenate(bars))
+    return total_bar
 
 
-def backprop(op: Sparse, step: Step, frame: Frame) -> None:
-    """The weights' cotangents (Theorem 2). The rows' are left to `pull`."""
-    if op.weights is None or op.weights not in frame.d_params:
-        return
-    total_bar, values = frame.d_values.read(step.rows), frame.values.array()
-    # XLA would fold a constant table into a separate one for each slice.
-    sources = lax.optimization_barrier(step.sources)
-
-    def products(start: int, width: int) -> Array:
-        # One gather of `values[sources, start : start + width]`, which XLA can fuse.
-        corners = jnp.stack([sources, jnp.full_like(sources, start)], -1)
-        axes = lax.GatherDimensionNumbers((2,), (0,), (0, 1))
-        x = lax.gather(values, corners, axes, (1, width), mode="clip")
-        return total_bar[:, None, start : start + width] * x
-
-    # The products of a small batch are not vectorised, so narrow slices lose nothing.
-    batch = values.shape[1]
-    bars = sum_of_slices(products, batch, 4 if batch < 64 else 8)
-    frame.d_params[op.weights].add(step.params[op.weights], bars)
+def pull(op: Sparse, tables: Tables, frame: Frame, bars: Array) -> None:
+    """Adds rather than sets: each successor owes a row its share, equation (24)."""
+    owed = SegmentedArray.of(lax.collapse(bars, 0, bars.ndim - 1))
+    frame.d_values.add(tables.rows, _sums(tables, _weights(op, tables, frame), owed))

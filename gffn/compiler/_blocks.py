@@ -8,25 +8,25 @@ from ..graph import Indices, Ragged
 from ._circuit import Circuit
 
 # Fewer units than this gain too little from sharing a gather.
-SMALLEST_CELL = 8
+SMALLEST_BLOCK = 8
 
 
-class Cells(NamedTuple):
+class Blocks(NamedTuple):
     atoms: Ragged
     size: Indices
-    """The number of units in each cell."""
+    """The number of units in each block."""
 
     @property
     def leaders(self) -> Indices:
         return self.atoms.values[self.atoms.starts[:-1]]
 
-    def take(self, cells: Indices) -> "Cells":
-        return Cells(self.atoms.take(cells), self.size[cells])
+    def take(self, blocks: Indices) -> Blocks:
+        return Blocks(self.atoms.take(blocks), self.size[blocks])
 
 
-def find_cells(
-    circuit: Circuit, atoms: Indices, smallest: int = SMALLEST_CELL
-) -> Cells:
+def find_blocks(
+    circuit: Circuit, atoms: Indices, smallest: int = SMALLEST_BLOCK
+) -> Blocks:
     """Merges atoms with equal lists of sources, if they have `smallest` units together."""
     sources, own = circuit.sources.take(atoms), np.arange(len(atoms))
     mixed = (sources.values * 2**32 + sources.positions + 1).astype(np.uint64)
@@ -44,8 +44,8 @@ def find_cells(
     )
     leader = np.where(differences == 0, leader, own)
     together = np.bincount(leader, circuit.size[atoms], len(atoms))
-    _, cell = np.unique(
+    _, block = np.unique(
         np.where(together[leader] >= smallest, leader, own), return_inverse=True
     )
-    size = np.bincount(cell, circuit.size[atoms]).astype(np.int64)
-    return Cells(Ragged.grouped(cell, atoms, 0), size)
+    size = np.bincount(block, circuit.size[atoms]).astype(np.int64)
+    return Blocks(Ragged.grouped(block, atoms, 0), size)

@@ -8,24 +8,23 @@ from jax.typing import ArrayLike
 from jaxtyping import Array
 
 from ...compiler import Family
-from ...compiler.xla import Step
+from ...compiler.xla import Tables
 from ...neurons import evolve
 from .._combine import combine, combine_partials
 from .._frame import Frame
-from ._batch import sum_over_batch
 
 
 class Combine:
     def __init__(
-        self, family: Family, columns: dict[str, int], step: Step, frame: Frame
+        self, family: Family, columns: dict[str, int], tables: Tables, frame: Frame
     ):
         self.fields, self.columns = family.unit_fields, columns
-        self.step, self.frame = step, frame
-        params = frame.read_params(step, columns, self.fields)
+        self.tables, self.frame = tables, frame
+        params = frame.read_params(tables, columns, self.fields)
         self.neuron = evolve(
             family.neuron, **{k: v[..., None] for k, v in params.items()}
         )
-        self.fan_in = jnp.asarray(step.fan_in, frame.values.dtype)[..., None]
+        self.fan_in = jnp.asarray(tables.fan_in, frame.values.dtype)[..., None]
 
     def value(self, total: Array) -> Array:
         return combine(self.neuron, total, self.fan_in)
@@ -36,13 +35,13 @@ class Combine:
 
     def jvp(self, total: Array, total_dot: Array) -> Array:
         by_total, by_field = self._partials(total)
-        dots = self.frame.read_dots(self.step, self.columns, self.fields)
+        dots = self.frame.read_dots(self.tables, self.columns, self.fields)
         terms = (dot[..., None] * by_field[name] for name, dot in dots.items())
         return sum(terms, total_dot * by_total)
 
     def vjp(self, total: Array, z_bar: Array) -> Array:
         """Records the parameters' cotangents, and returns the total's."""
         by_total, by_field = self._partials(total)
-        bars = {name: sum_over_batch(z_bar * by) for name, by in by_field.items()}
-        self.frame.add_bars(self.step, self.columns, bars)
+        bars = {name: (z_bar * by).sum(-1) for name, by in by_field.items()}
+        self.frame.add_bars(self.tables, self.columns, bars)
         return z_bar * by_total

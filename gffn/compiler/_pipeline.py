@@ -1,4 +1,4 @@
-"""The compiler's passes, in order. Their results are kept with the blueprint."""
+"""From a blueprint to its circuit and its plans, which are kept with it."""
 
 import numpy as np
 from jaxtyping import Bool
@@ -29,7 +29,7 @@ def plan_of(
     device: Device,
     walkable: Bool[np.ndarray, " atoms"] | None = None,
 ) -> Plan:
-    """Groups the visited atoms into tasks, and schedules these for the device."""
+    """The stages that compute the visited atoms on the device."""
     key = digest(visit, walkable), device
     if key not in blueprint.compiled:
         atoms = np.flatnonzero(visit)
