@@ -46,7 +46,7 @@ def show(rows: Iterator[Sequence]) -> None:
 def run(
     description: str | None,
     sections: list[Section],
-    workloads: list[str] = (),
+    workloads: Sequence[str] = (),
     **shared,
 ) -> None:
     """Shows the sections that the command line names, or all."""

@@ -173,7 +173,7 @@ def main(options: argparse.Namespace) -> int:
         platform, machine, plans = process.run(ours.describe)
     if platform == "cpu":
         os.environ["CUDA_VISIBLE_DEVICES"] = ""  # keeps PyTorch on the CPU too
-    contenders = [("gffn", plan) for plan in [DEFAULT, *plans]]
+    contenders = [("gffn", plan) for plan in [DEFAULT, *plans][: options.plans]]
     contenders += [(name, v) for name in options.peers for v in peers.VARIANTS[name]]
     if not (workloads := load(options.workloads or NAMED)):
         sys.exit("There is no workload to run.")
@@ -208,6 +208,7 @@ if __name__ == "__main__":
     parser.add_argument("--minutes", type=float, default=8, help="the time limit")
     parser.add_argument("--batches", nargs="+", type=int, default=[256, 4096])
     command.add_peers(parser, [*LIBRARIES, "torch", "equinox", "jax"])
+    parser.add_argument("--plans", type=int, help="how many of gffn's to try")
     parser.add_argument("--processes", type=int, help="how many compile at once")
     results = Path(__file__).parent / "results"
     parser.add_argument("--output", type=Path, default=results / "device.md")

@@ -65,7 +65,10 @@ def error(actual: object, expected: object) -> float:
     actual, expected = np.asarray(actual), np.asarray(expected)
     if actual.shape != expected.shape or not np.isfinite(actual).all():
         return np.inf
-    return float(np.abs(actual - expected).max() / np.abs(expected).max())
+    if not np.isfinite(expected).all():
+        raise ValueError("The expected result is not finite.")
+    largest = max(float(np.abs(expected).max()), np.finfo(float).tiny)
+    return float(np.abs(actual - expected).max()) / largest
 
 
 def assert_close(actual: object, expected: object, tolerance: float = 1e-3) -> None:

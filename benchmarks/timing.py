@@ -5,8 +5,9 @@ import statistics
 import time
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
+from typing import Any
 
-Step = Callable[[], object]
+Step = Callable[[], Any]
 """A call that does the work once and waits for it."""
 Burst = Callable[[float], list[float]]
 
