@@ -27,6 +27,7 @@ from .oracle import assert_close
 
 def launch(*arguments, devices):
     flags = f"--xla_force_host_platform_device_count={devices}"
+    flags += " --xla_backend_optimization_level=0"
     settings = {"XLA_FLAGS": flags, "JAX_PLATFORMS": "cpu", "JAX_ENABLE_X64": "1"}
     return subprocess.Popen(
         [sys.executable, "-m", "tests.test_devices", *map(str, arguments)],
@@ -61,7 +62,7 @@ def test_two_processes():
 
 def problem():
     net = gffn.from_edges(
-        window_edges(3, 30, 3, 4), neuron={9: gffn.RBF(2)}, key=jax.random.key(0)
+        window_edges(3, 12, 3, 4), neuron={9: gffn.RBF(2)}, key=jax.random.key(0)
     )
     return net, normal(0, 16, net.in_size), normal(1, 16, net.out_size)
 
@@ -106,7 +107,7 @@ def check_derivatives(mesh):
 
 def check_derivatives_by_shard(mesh, xs):
     net = gffn.from_edges(
-        window_edges(3, 30, 3, 4),
+        window_edges(3, 12, 3, 4),
         neuron=gffn.Perceptron(1, "gelu"),
         key=jax.random.key(0),
     )
