@@ -1,5 +1,6 @@
 """Compile any acyclic graph of neurons into a fast, differentiable JAX function."""
 
+from .builders import add_heads as add_heads
 from .builders import free as free
 from .builders import from_edges as from_edges
 from .builders import init_from_data as init_from_data
@@ -59,6 +60,7 @@ lazy from .train import LevenbergMarquardt as LevenbergMarquardt
 lazy from .train import Stop as Stop
 lazy from .train import carry_state as carry_state
 lazy from .train import fit as fit
+lazy from .train import group_lasso as group_lasso
 lazy from .train import uncertainty as uncertainty
 lazy from .viz import draw as draw
 lazy from .viz import plot_history as plot_history

@@ -6,7 +6,6 @@ import socket
 import subprocess
 import sys
 from functools import partial
-from unittest.mock import Mock
 
 import equinox as eqx
 import jax
@@ -19,13 +18,8 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import gffn
-from gffn.engine import planning_for, route, tile_shape
-from gffn.train import _loop, _objective
+from gffn.train import _loop
 from gffn.train._batches import Batches
-from gffn.train._examples import Examples
-from gffn.train._tiles import mean_over_tiles
-
-from .graphs import PLANS, layered_edges, normal
 
 KEY = jr.key(0)
 XS = np.random.default_rng(0).normal(size=(22, 2))
@@ -211,75 +205,10 @@ def test_dropout_is_drawn_anew_in_training_and_is_off_in_validation():
         fit()
 
 
-def tiled_problem():
-    """Four tiles on a CPU, the last of them short."""
-    net = gffn.from_edges(layered_edges(300, 3, 2), key=KEY)
-    assert tile_shape(route(net.structure.blueprint), PLANS["cpu"], 777) == (4, 208)
-    return net, normal(0, 777, net.in_size), normal(1, 777, net.out_size)
-
-
-@pytest.mark.parametrize("loss", ["squared_error", "cross_entropy"])
-def test_a_step_in_tiles_follows_the_whole_gradient(loss, monkeypatch):
-    (net, xs, ys), weights = tiled_problem(), np.arange(777.0) % 5
-    labels = np.arange(777) % net.out_size
-
-    def mean(net):
-        if loss == "squared_error":
-            return jnp.average(((net(xs) - ys) ** 2).mean(1), weights=weights)
-        chosen = jax.nn.log_softmax(net(xs))[np.arange(777), labels]
-        return -jnp.average(chosen, weights=weights)
-
-    data = xs, ys if loss == "squared_error" else labels
-    options = {"optimizer": optax.sgd(1.0), "epochs": 1, "loss": loss}
-    monkeypatch.setattr(
-        _objective, "mean_over_tiles", spy := Mock(wraps=mean_over_tiles)
-    )
-    with planning_for(PLANS["cpu"]):
-        result = gffn.fit(
-            net, *data, weights=weights, validation=(*data, weights), **options
-        )
-    assert spy.called
-    value, gradient = jax.jit(jax.value_and_grad(mean))(net)
-    assert_same(result.net, jax.tree.map(jnp.subtract, net, gradient))
-    assert_allclose(result.history.loss, [value])
-    assert_allclose(result.history.validation_loss, [jax.jit(mean)(result.net)])
-
-
-def test_a_line_search_differentiates_through_tiles():
-    net, xs, ys = tiled_problem()
-    fit = partial(gffn.fit, net, xs, ys, optimizer=optax.lbfgs(), epochs=3)
-    with planning_for(PLANS["cpu"]):
-        assert_same(fit().net, fit(loss=lambda a, b: (a - b) ** 2).net, 1e-9)
-
-
 def test_a_loss_that_relates_examples_sees_the_whole_batch():
-    net, xs, ys = tiled_problem()
-    with planning_for(PLANS["cpu"]):
-        result = gffn.fit(net, xs, ys, loss=lambda y, _: (y - y[0]) ** 2, epochs=1)
-    outputs = np.asarray(net(xs))
-    assert_allclose(result.history.loss, [np.mean((outputs - outputs[0]) ** 2)])
-
-
-def test_an_optimiser_may_jit_the_loss_of_tiles():
-    def update(gradient, state, params, *, value_fn, **_):
-        return jax.tree.map(jnp.negative, jax.grad(jax.jit(value_fn))(params)), state
-
-    net, xs, ys = tiled_problem()
-    net = net.with_dropout(0.1).freeze(fields="bias")
-    own = optax.GradientTransformationExtraArgs(lambda params: (), update)
-    fit = partial(gffn.fit, net, xs, ys, epochs=1, key=KEY)
-    with planning_for(PLANS["cpu"]):
-        assert_same(fit(optimizer=own).net, fit(optimizer=optax.sgd(1.0)).net)
-
-
-def test_tiles_have_their_own_dropout(float32):
-    def loss(params, tile, key):
-        return params * jr.uniform(key)
-
-    ones = jnp.ones((20_000, 1))
-    batch, shape = Examples(ones, ones, ones, len(ones)), (10_000, 2)
-    mean = partial(mean_over_tiles, jax.tree_util.Partial(loss))
-    assert_allclose(jax.value_and_grad(mean)(1.0, batch, KEY, shape), 0.5, rtol=0.02)
+    outputs = np.asarray(linear()(XS))
+    found = first_loss(linear(), YS, loss=lambda y, _: (y - y[0]) ** 2)
+    assert_allclose(found, np.mean((outputs - outputs[0]) ** 2))
 
 
 def test_tables_and_dicts_are_matched_by_name():

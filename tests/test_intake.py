@@ -13,8 +13,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import gffn
-from gffn.train._losses import cross_entropy
-from gffn.train._objective import examples_of
+from gffn.train._task import task_of
 
 pytestmark = pytest.mark.usefixtures("float32")
 
@@ -226,7 +225,7 @@ def test_fit_pairs_rows_by_label_and_columns_by_name(net):
         result.history.validation_loss, errors @ np.array([3, 2, 1]) / 6, 1e-5
     )
     for tables in [(XS, YS[::-1], YS), map(pl.from_pandas, (XS, YS, YS))]:
-        examples = examples_of(net, *tables)
+        examples = task_of(net, *tables).examples
         assert_array_equal(examples.xs, ARRAY)
         assert_array_equal(examples.ys, TARGETS)
         assert_allclose(examples.weights, TARGETS / TARGETS.mean(), 1e-6)
@@ -244,13 +243,15 @@ def test_training_refuses_rows_with_other_labels(net, call):
 
 def test_a_series_of_class_weights_is_a_dict(net):
     by_label = pd.Series({1: 1.0, 0: 4.0})
-    found = examples_of(net, XS, [0, 1, 1], loss=cross_entropy, class_weights=by_label)
+    found = task_of(
+        net, XS, [0, 1, 1], loss="cross_entropy", class_weights=by_label
+    ).examples
     assert found.weights.ravel().tolist() == [2, 0.5, 0.5]
 
 
 def test_large_targets_and_weights_keep_their_values(net):
     ys, weights = np.full((3, 2), 2**40), np.full(3, 3e38)
-    found = examples_of(net, XS, ys, weights, loss=lambda y, target: y - target)
+    found = task_of(net, XS, ys, weights, loss=lambda y, target: y - target).examples
     assert_array_equal(jax.device_put(found.ys).tolist(), ys)
     assert found.weights.ravel().tolist() == [1, 1, 1]
 

@@ -18,6 +18,7 @@ def add(
     inputs: Mapping[Name, Shape],
     neurons: Mapping[Name, Neuron],
     edges: EdgeList,
+    as_outputs: bool = False,
 ) -> Draft:
     """New inputs and nodes come last among theirs, and new edges last at their target."""
     old = net.structure.blueprint.graph
@@ -38,7 +39,9 @@ def add(
         np.append(moved[old.sources.values], source),
         len(names),
     )
-    graph = Graph(names, old.n_inputs + len(inputs), sources, moved[old.output_indices])
+    new = np.array([added[name] for name in neurons if as_outputs], int)
+    outputs = np.append(moved[old.output_indices], new)
+    graph = Graph(names, old.n_inputs + len(inputs), sources, outputs)
     draft = rewire(net, graph, origin, neurons=neurons, shapes=inputs)
     if edges.weight is not None:
         give_weights(draft, graph.find_edges(source, target), edges.weight)

@@ -12,6 +12,5 @@ from ._route import Route as Route
 from ._route import route as route
 from ._sweeps import Point as Point
 from ._sweeps import plan_for as plan_for
-from ._sweeps import tile_shape as tile_shape
 from ._sweeps import with_baseline as with_baseline
 from ._varying import varying_like as varying_like

@@ -12,6 +12,8 @@ from ._edge_lists import EdgeList as EdgeList
 from ._edge_lists import as_edge_list as as_edge_list
 from ._numbers import as_floats as as_floats
 from ._numbers import as_numbers as as_numbers
+from ._numbers import is_bulky as is_bulky
+from ._numbers import is_sparse as is_sparse
 from ._numbers import is_traced as is_traced
 from ._tables import Labelled as Labelled
 from ._tables import RowLabels as RowLabels

@@ -4,6 +4,7 @@ Left to themselves, NumPy reads `None` as NaN, dates as counts and a masked arra
 its mask, and JAX wraps 64-bit integers round to 32 bits.
 """
 
+import math
 from types import NoneType
 from typing import Any
 
@@ -19,10 +20,25 @@ from ._tables import has_labels, is_pandas
 
 # NumPy would cast each of these to a float.
 _NOT_REAL = (NoneType, complex, np.complexfloating, np.datetime64, np.timedelta64)
+_MOST_AT_ONCE = 2**24
 
 
 def is_traced(*arrays: object) -> bool:
     return any(isinstance(array, Tracer) for array in arrays)
+
+
+def is_sparse(values: object) -> bool:
+    """Whether it is one of SciPy's. Importing that to ask would be slow."""
+    return hasattr(type(values), "tocsr")
+
+
+def is_bulky(values: Any) -> bool:
+    """Whether it is a large batch that would take far more memory as an array of floats."""
+    if isinstance(values, np.ndarray):
+        is_compact = values.itemsize < 4 or isinstance(values, np.memmap)
+    else:
+        is_compact = is_sparse(values)
+    return is_compact and values.ndim > 1 and math.prod(values.shape) > _MOST_AT_ONCE
 
 
 def as_numbers(values: Any, what: str) -> Any:
@@ -98,6 +114,8 @@ def _array(values: Any, optional: bool) -> np.ndarray:
 def _unpacked(values: Any) -> Any:
     if isinstance(values, np.ma.MaskedArray) and np.ma.is_masked(values):
         return np.where(values.mask, np.nan, _array(values.filled(0), False))
+    if is_sparse(values):
+        return values.toarray()
     if is_pandas(values):
         return _of_pandas(values)
     if isinstance(values, list | tuple) and any(

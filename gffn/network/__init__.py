@@ -1,5 +1,6 @@
 """The modules that users hold, and their data and results by name."""
 
+from ._chunks import Chunks as Chunks
 from ._data import as_inputs as as_inputs
 from ._data import has_columns as has_columns
 from ._data import read_inputs as read_inputs
@@ -22,6 +23,7 @@ from ._node_arrays import map_networks as map_networks
 from ._node_arrays import packed as packed
 from ._node_arrays import shapes_in as shapes_in
 from ._node_arrays import sketch_by_node as sketch_by_node
+from ._parse import as_neighbours as as_neighbours
 from ._parse import as_neuron as as_neuron
 from ._parse import as_shape as as_shape
 from ._values import NodeValues as NodeValues

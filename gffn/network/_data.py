@@ -17,6 +17,7 @@ from ..intake import (
     as_numbers,
     as_pandas,
     has_labels,
+    is_bulky,
     is_pandas,
     is_series,
     is_table,
@@ -181,7 +182,7 @@ def _from_table(
         )
     chosen = table.take(_match(labels, [*table.keys()], role), axis=table.ndim - 1)
     array = as_numbers(chosen, what)
-    if array.dtype.kind != "f":
+    if array.dtype.kind != "f" and not is_bulky(array):
         array = array.astype(jax.dtypes.canonicalize_dtype(float))
     return Labelled(array, None if is_series(table) else rows_of(table))
 

@@ -36,7 +36,8 @@ from ..parameters import (
     tie_edges,
     tie_nodes,
 )
-from ._data import as_inputs, read_inputs
+from ._chunks import outputs_at
+from ._data import read_inputs
 from ._evaluate import values_at
 from ._inference import InferenceField
 from ._packed import AbstractPacked
@@ -104,12 +105,13 @@ class Network(AbstractPacked):
         **Arguments:**
 
         - `x`: an array of shape `[..., inputs]`, with the inputs flattened and joined
-          in order; or a dict or a table, which is matched by name.
+          in order; or a dict or a table, which is matched by name. A large array of
+          small integers, a memory map or a sparse matrix is converted in chunks.
         - `key`: turns dropout on, unless the network is in `eqx.nn.inference_mode`.
 
         **Returns:** the outputs, flattened and joined in order, as `[..., outputs]`.
         """
-        return values_at(self, as_inputs(self.structure.blueprint, x), key, "outputs")
+        return outputs_at(self, x, key)
 
     def node_outputs(self, x: Any, *, key: PRNGKeyArray | None = None) -> NodeValues:
         """The value of every input and node, by name, each as `[..., *shape]`."""

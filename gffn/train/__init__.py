@@ -1,6 +1,7 @@
 """Optax loops and Levenberg-Marquardt."""
 
 from ._fit import fit as fit
+from ._group_lasso import group_lasso as group_lasso
 from ._levenberg_marquardt import LevenbergMarquardt as LevenbergMarquardt
 from ._optimiser_state import carry_state as carry_state
 from ._result import FitResult as FitResult

@@ -3,7 +3,7 @@
 import jax.random as jr
 import numpy as np
 from jax.sharding import Mesh
-from jaxtyping import Float, Int, PRNGKeyArray
+from jaxtyping import Int, PRNGKeyArray
 
 from ._mesh import divisible, on_host
 
@@ -26,7 +26,6 @@ class Batches:
         self.is_whole = self.size == count
         self.sizes = self.size, (count - 1) % self.size + 1
         self.slots = np.zeros((1, 0), int)
-        self.shares: Float[np.ndarray, "batches batch"] = np.zeros((1, 0))
         if self.is_whole:
             return
         if key is None:
@@ -34,15 +33,21 @@ class Batches:
         self.random = np.random.default_rng(on_host(jr.key_data(key)))
         within = np.arange(divisible(self.size, mesh))
         starts = np.arange(0, count, self.size)[:, None]
-        lengths = np.minimum(count - starts, self.size)
-        self.slots = starts + within % lengths
-        # A short batch is a mean over its own examples, as a full one is.
-        self.shares = (within < lengths) * self.size / lengths
+        self.slots = starts + within % np.minimum(count - starts, self.size)
+
+    def __len__(self) -> int:
+        return len(self.slots)
+
+    def order(self) -> Int[np.ndarray, "batches batch"]:
+        """The examples of the next epoch's batches; empty if a step sees all."""
+        if self.is_whole:
+            return self.slots.astype(np.int32)
+        return self.random.permutation(self.count).astype(np.int32)[self.slots]
 
     def orders(self, epochs: int) -> Int[np.ndarray, "epochs batches batch"]:
-        """The examples of the next epochs' batches; later rows are unused."""
+        """Those of the next epochs; later rows are unused."""
         length = np.clip(_MOST_INDICES // max(self.slots.size, 1), 1, _MOST_EPOCHS)
         orders = np.zeros((length, *self.slots.shape), np.int32)
         for epoch in range(0 if self.is_whole else epochs):
-            orders[epoch] = self.random.permutation(self.count)[self.slots]
+            orders[epoch] = self.order()
         return orders

@@ -1,21 +1,29 @@
 """Turns users' data into checked arrays of examples."""
 
-from collections.abc import Iterable
-from dataclasses import replace
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.core import Tracer
 from jax.sharding import Mesh
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Shaped
 
-from ..graph import listing
-from ..intake import Labelled, as_floats, as_pandas, is_table, paired
+from ..graph import Indices, listing
+from ..intake import (
+    Labelled,
+    as_floats,
+    as_pandas,
+    is_bulky,
+    is_table,
+    is_traced,
+    paired,
+)
 from ..network import (
+    Chunks,
     Network,
     as_inputs,
     has_columns,
@@ -24,23 +32,72 @@ from ..network import (
     read_rows,
     read_weights,
 )
-from ._mesh import divisible, on_host
+from ._mesh import divisible, on_host, place
+
+
+@dataclass(frozen=True, eq=False)
+class Stored:
+    """Inputs that stay as the user keeps them, and are converted a chunk at a time."""
+
+    chunks: Chunks
+    dtype: np.dtype
+
+    def __len__(self) -> int:
+        return self.chunks.shape[0]
+
+    def __getitem__(self, rows: Any) -> np.ndarray:
+        """Small integers are left to the device, which converts them faster."""
+        array = self.chunks[rows]
+        is_small = array.dtype.kind in "iub" and self.chunks.x.dtype.itemsize < 4
+        return array if is_small else as_floats(array, "`xs`", self.dtype)
 
 
 class Examples(eqx.Module):
-    xs: Shaped[Array | np.ndarray, "examples ..."]
+    xs: Any
+    """An array `[examples, ...]`, or `Stored`."""
     ys: Shaped[Array | np.ndarray, "examples ..."]
     weights: Float[Array | np.ndarray, "examples width"]
     """Their mean over the real examples is 1."""
     count: int = eqx.field(static=True)
     """The number of real examples. Any further rows repeat some, with weight 0."""
 
-    def padded(self, mesh: Mesh | None) -> Self:
-        rows = np.arange(divisible(self.count, mesh))
-        if len(rows) == self.count:
-            return self
-        own = jax.tree.map(lambda array: array[rows % self.count], self)
-        return replace(own, weights=own.weights * (rows < self.count)[:, None])
+    @property
+    def is_stored(self) -> bool:
+        return isinstance(self.xs, Stored)
+
+    def take(self, rows: Indices) -> Self:
+        return replace(jax.tree.map(lambda array: array[rows], self), count=len(rows))
+
+    def in_memory(self) -> Self:
+        return replace(self, xs=whole(self.xs))
+
+    def without_inputs(self) -> Self:
+        return replace(self, xs=None)
+
+    def spread(self, mesh: Mesh | None) -> Self:
+        """On the device, or shared among those of the mesh."""
+        rows, own = np.arange(divisible(self.count, mesh)), self
+        if len(rows) > self.count:
+            own = self.take(rows % self.count)
+            weights = own.weights * (rows < self.count)[:, None]
+            own = replace(own, weights=weights, count=self.count)
+        return place(own, mesh, split=True)
+
+    def chunks(self, mesh: Mesh | None) -> Iterator[tuple[int, Self]]:
+        """Stored examples in parts of one shape, each with its number of real ones."""
+        size = divisible(self.xs.chunks.size, mesh)
+        for start in range(0, self.count, size):
+            count, places = min(size, self.count - start), np.arange(size)
+            own = self.take(start + places % count)
+            shares = ((places < count) * (size / count)).astype(own.weights.dtype)
+            yield (
+                count,
+                replace(own, weights=own.weights * shares[:, None]).spread(mesh),
+            )
+
+
+def whole(xs: Any) -> Any:
+    return as_floats(xs[:], "`xs`", xs.dtype) if isinstance(xs, Stored) else xs
 
 
 def working_dtype(model: Any) -> np.dtype:
@@ -48,54 +105,64 @@ def working_dtype(model: Any) -> np.dtype:
     return np.dtype(jnp.result_type(jnp.float32, *leaves))
 
 
-def _stored(values: Any) -> Any:
+def _on_host(values: Any) -> Any:
     """A JAX array, which other processes may hold parts of, on this host."""
-    is_stored = isinstance(values, jax.Array) and not isinstance(values, Tracer)
-    return on_host(values) if is_stored else values
+    is_concrete = isinstance(values, jax.Array) and not is_traced(values)
+    return on_host(values) if is_concrete else values
 
 
-def require(holds: Any, values: Any, rule: str) -> None:
-    """Names the first example that breaks a rule. Traced values cannot be checked."""
-    if isinstance(holds, Tracer) or np.all(holds):
+def require(holds: Any, values: Any, rule: str, start: int | None = None) -> None:
+    """Names the first example that breaks a rule. Traced values cannot be checked.
+
+    If the values are only a chunk of the examples, `start` is its first row.
+    """
+    if is_traced(holds) or np.all(holds):
         return
     places = np.argwhere(~np.asarray(holds))
     first, count = tuple(places[0].tolist()), len(np.unique(places[:, 0]))
     column = f", column {first[1]}" if len(first) == 2 else ""
-    raise ValueError(
-        f"{rule}, but row {first[0]}{column} has {values[first]:g} "
-        f"({count:,} of {len(holds):,} rows break this)."
-    )
+    others = f" ({count:,} of {len(holds):,} rows break this)" * (start is None)
+    row = first[0] + (start or 0)
+    raise ValueError(f"{rule}, but row {row}{column} has {values[first]:g}{others}.")
 
 
-def finite(array: Any, name: str, dtype: DTypeLike) -> Any:
+def finite(array: Any, name: str, dtype: DTypeLike, start: int | None = None) -> Any:
     array = as_floats(array, name, dtype)
     rule = f"{name} must be finite (drop or fill in any NaN)"
-    require(abs(array) < np.inf, array, rule)
+    require(abs(array) < np.inf, array, rule, start)
     return array
 
 
 def _inputs(model: Any, xs: Any) -> Labelled:
-    name, xs = "`xs`", _stored(xs)
+    name, xs, rows, dtype = "`xs`", _on_host(xs), None, working_dtype(model)
     if not isinstance(model, Network):
         xs, rows = read_rows(xs, name)
-        if xs.dtype.kind in "iu":  # perhaps the indices of an embedding
-            return Labelled(xs, rows)
-    elif has_columns(xs):
-        xs, rows = read_inputs(model.structure.blueprint, xs, name)
-    else:  # a Series is one column of examples: its index does not name inputs
+        is_index = xs.dtype.kind in "iu"  # perhaps that of an embedding
+        return Labelled(xs if is_index else finite(xs, name, dtype), rows)
+    blueprint = model.structure.blueprint
+    if has_columns(xs):
+        xs, rows = read_inputs(blueprint, xs, name)
+    elif not is_bulky(xs):
+        # A Series is one column of examples: its index does not name inputs.
         xs, rows = read_rows(xs, name)
         xs = xs[:, None] if xs.ndim == 1 == model.in_size else xs
-        xs = as_inputs(model.structure.blueprint, xs)
-    if isinstance(model, Network) and xs.ndim != 2:
+    chunks = Chunks.of(model.structure, xs)
+    shape = (xs := as_inputs(blueprint, xs)).shape if chunks is None else chunks.shape
+    if len(shape) != 2:
         raise ValueError(
-            f"{name} must have shape [examples, {model.in_size}], but has {xs.shape}."
+            f"{name} must have shape [examples, {model.in_size}], but has {shape}."
         )
-    return Labelled(finite(xs, name, working_dtype(model)), rows)
+    if chunks is None:
+        return Labelled(finite(xs, name, dtype), rows)
+    if xs.dtype.kind not in "iub" or np.ma.isMaskedArray(xs):
+        for start in range(0, shape[0], chunks.size):
+            finite(chunks[start : start + chunks.size], name, dtype, start)
+    return Labelled(Stored(chunks, dtype), rows)
 
 
 def inputs(model: Any, xs: Any) -> Any:
     """The inputs, with the examples on the first axis."""
-    return _inputs(model, xs).array
+    return whole(_inputs(model, xs).array)
 
 
 def read_examples(model: Any, xs: Any, ys: Any, weights: Any) -> tuple[Any, Any, Any]:
@@ -104,17 +171,16 @@ def read_examples(model: Any, xs: Any, ys: Any, weights: Any) -> tuple[Any, Any,
     The targets keep the shape that the user gave them, and integers stay integers.
     """
     blueprint = model.structure.blueprint if isinstance(model, Network) else None
-    (xs, rows), name, ys = _inputs(model, xs), "`ys`", _stored(ys)
+    (xs, rows), name, ys = _inputs(model, xs), "`ys`", _on_host(ys)
     ys = read_rows(ys, name) if blueprint is None else read_outputs(blueprint, ys, name)
     given = weights is not None
-    weights = read_weights(blueprint, _stored(weights)) if given else Labelled(None)
+    weights = read_weights(blueprint, _on_host(weights)) if given else Labelled(None)
     ys, weights = paired(rows, "xs", ys=ys, weights=weights)
     if ys.shape[:1] != (len(xs),) or not len(xs):
         raise ValueError(
             f"Training needs one or more examples, each with a target, but there are "
             f"{len(xs):,} rows of inputs and {name} has shape {ys.shape}."
         )
-    ys = ys if ys.dtype.kind in "iub" else finite(ys, name, working_dtype(model))
     return xs, ys, weights
 
 
@@ -129,24 +195,3 @@ def check_same_columns(model: Any, training: Iterable, validation: Iterable) -> 
                 f"`validation` has the columns {listing(found)}, but the training data "
                 f"has {listing(wanted)}. Give both the same, in the same order."
             )
-
-
-def example_weights(weights: Any, count: int, width: int, dtype: DTypeLike) -> Any:
-    """Shape `[examples, 1]`, or `[examples, width]` if each output has its own."""
-    if weights is None:
-        return np.ones((count, 1), dtype)
-    weights = finite(weights, "`weights`", dtype)
-    if weights.shape not in [(count,), (count, 1), (count, width)]:
-        wide = f" or {(count, width)}" * (width > 1)
-        raise ValueError(
-            f"`weights` must have shape {(count,)}{wide}, but has {weights.shape}."
-        )
-    require(weights >= 0, weights, "`weights` must not be negative")
-    return weights.reshape(count, -1)
-
-
-def normalised(weights: Any) -> Any:
-    if not isinstance(weights, Tracer) and not weights.any():
-        raise ValueError("Every example has weight 0, so there is nothing to fit.")
-    weights = weights / weights.max()  # or their sum might overflow
-    return weights / weights.mean()

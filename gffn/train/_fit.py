@@ -1,28 +1,31 @@
 """`fit`: checks its arguments, and hands a trainer to the loop."""
 
 import warnings
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
 from numbers import Integral
-from typing import Any
+from typing import Any, Literal
 
 import jax
 import optax
-from jax.core import Tracer
 from jax.sharding import Mesh
 from jaxtyping import PRNGKeyArray
 
+from ..intake import is_traced
 from ._examples import Examples, check_same_columns
 from ._job import Job
 from ._levenberg_marquardt import LevenbergMarquardt
 from ._loop import Limits
-from ._losses import Loss, as_loss, squared_error
+from ._losses import Loss
 from ._mesh import as_mesh, automatic, place, using
-from ._objective import examples_of, require_parameters
-from ._result import FitResult, Model, Stop
+from ._objective import Penalty, require_parameters
+from ._result import FitResult, Stop
+from ._scores import Metric, Watch
+from ._task import Task, task_of
 
 
-def fit(
+def fit[Model](
     net: Model,
     xs: Any,
     ys: Any,
@@ -33,8 +36,13 @@ def fit(
     loss: str | Loss = "squared_error",
     weights: Any = None,
     class_weights: Any = None,
+    output_weights: Any = None,
+    penalty: Penalty | None = None,
     validation: tuple[Any, ...] | None = None,
+    metrics: Mapping[str, Metric] | None = None,
+    monitor: tuple[str, Literal["min", "max"]] | None = None,
     patience: int | None = None,
+    callback: Callable[[FitResult[Model]], Any] | None = None,
     state: Any = None,
     mesh: Mesh | None = None,
     progress: bool = True,
@@ -48,17 +56,27 @@ def fit(
     **Arguments:**
 
     - `xs`, `ys`: arrays with a row for each example, or dicts or DataFrames, which are
-      matched to the inputs and outputs by name.
+      matched to the inputs and outputs by name. `xs` may be memory-mapped or sparse, and
+      output nodes of one size may share a target.
     - `optimizer`: any from Optax, or `LevenbergMarquardt()`; by default `adam(1e-2)`.
     - `epochs`: the most passes over the data.
     - `batch_size`: that of shuffled mini-batches. By default a step sees all examples.
     - `loss`: `"squared_error"`; `"cross_entropy"`, which reads the outputs as logits and
-      `ys` as labels or probabilities; or a function of a batch's outputs and targets.
-    - `weights`: one for each example. Only their ratios matter.
+      `ys` as labels or probabilities; `"binary_cross_entropy"`, which does so for each
+      output alone; or a function of a batch's outputs and targets.
+    - `weights`: one for each example, or for each of its targets. Only their ratios
+      matter. A target of weight 0 may be NaN.
     - `class_weights`: a list or dict by label, or `"balanced"`.
+    - `output_weights`: a list, or a dict by name in which a missing output has 1.
+    - `penalty`: a function of the network, which is added to the training loss.
     - `validation`: `(xs, ys)` or `(xs, ys, weights)`. The network that does best on it
       is returned, even if that is `net` itself.
-    - `patience`: stops after this many epochs without a lower validation loss.
+    - `metrics`: functions of all outputs and targets as NumPy arrays, by name. They are
+      taken after each epoch on the validation data, or else on the training data.
+    - `monitor`: `(name, "min")` or `(name, "max")`, for a metric that is to choose the
+      best epoch in place of the validation loss.
+    - `patience`: stops after this many epochs without a new best.
+    - `callback`: gets a `FitResult` after each epoch, and stops the run by returning `True`.
     - `state`: that of an earlier result, to resume from, with new shuffles and masks.
     - `mesh`: shares each batch among its devices. Every process passes all the data.
       By default it is the mesh that `net` is on, if any.
@@ -74,33 +92,51 @@ def fit(
     (True, 'EPOCHS')
     """
     optimizer = optax.adam(1e-2) if optimizer is None else optimizer
-    _check(net, optimizer, epochs, batch_size, patience, validation)
-    loss, mesh = as_loss(loss), as_mesh(mesh, net)
+    watch = Watch({} if metrics is None else metrics, monitor, callback)
+    _check(net, optimizer, epochs, batch_size, patience)
+    if patience is not None and validation is None and monitor is None:
+        raise ValueError(
+            "`patience` watches the validation loss or a metric: pass `validation` or "
+            "`monitor` too."
+        )
+    if validation is not None and not (
+        isinstance(validation, tuple | list) and len(validation) in (2, 3)
+    ):
+        raise TypeError("`validation` must be `(xs, ys)` or `(xs, ys, weights)`.")
+    if penalty is not None and not callable(penalty):
+        raise TypeError(
+            "`penalty` must be a function of the network, such as "
+            f"`lambda net: 1e-3 * gffn.group_lasso(net)`, but got {penalty!r}."
+        )
     if isinstance(optimizer, LevenbergMarquardt) and (
-        loss is not squared_error or batch_size is not None
+        loss != "squared_error" or batch_size is not None or penalty is not None
     ):
         raise ValueError(
             "Levenberg-Marquardt minimises the squared error over all examples, which it "
-            "reads in chunks. Leave out `loss` and `batch_size`, or use Optax."
+            "reads in chunks. Leave out `loss`, `penalty` and `batch_size`, or use Optax."
         )
     check_same_columns(net, (xs, ys, weights), validation or ())
+    options = {"class_weights": class_weights, "output_weights": output_weights}
 
-    def read(model: Any) -> tuple[Examples, Examples | None]:
-        one = partial(examples_of, model, loss=loss, class_weights=class_weights)
-        examples = one(xs, ys, weights)
+    def read(model: Any) -> tuple[Task, Examples | None]:
+        one = partial(task_of, model, loss=loss, **options)
+        task = one(xs, ys, weights)
         try:
-            return examples, None if validation is None else one(*validation)
+            return task, one(
+                *validation, is_held_out=True
+            ).examples if validation else None
         except ValueError as error:
             raise ValueError(f"In `validation`: {error}") from error
 
-    job = Job(
-        net, read, loss, state, automatic(mesh), Limits(epochs, patience, progress)
-    )
+    mesh, limits = as_mesh(mesh, net), Limits(epochs, patience, progress)
+    job = Job(net, read, state, automatic(mesh), limits, watch)
     with using(job.mesh):
         if isinstance(optimizer, LevenbergMarquardt):
             result, cure = job.by_levenberg_marquardt(optimizer), "another start"
         else:
-            result = job.by_optax(optimizer, batch_size and int(batch_size), key)
+            result = job.by_optax(
+                optimizer, batch_size and int(batch_size), penalty, key
+            )
             cure = "a lower learning rate, clipped gradients"
     advice = {
         Stop.INTERRUPTED: "returns the result so far.",
@@ -124,9 +160,8 @@ def _check(
     epochs: int,
     batch_size: int | None,
     patience: int | None,
-    validation: Any,
 ) -> None:
-    if any(isinstance(leaf, Tracer) for leaf in jax.tree.leaves(net)):
+    if is_traced(*jax.tree.leaves(net)):
         raise TypeError(
             "`fit` jits its own loop, and cannot run under `jit` or `vmap`. There, call "
             "the optimiser's own functions."
@@ -145,11 +180,3 @@ def _check(
             raise ValueError(
                 f"`{name}` must be a whole number from {least} up, but got {count!r}."
             )
-    if validation is None and patience is not None:
-        raise ValueError(
-            "`patience` watches the validation loss: pass `validation` too."
-        )
-    if validation is not None and not (
-        isinstance(validation, tuple | list) and len(validation) in (2, 3)
-    ):
-        raise TypeError("`validation` must be `(xs, ys)` or `(xs, ys, weights)`.")

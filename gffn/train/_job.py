@@ -1,7 +1,7 @@
 """Sets up a trainer for `fit`'s checked arguments, and runs the loop."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import equinox as eqx
@@ -14,88 +14,124 @@ from ..network import Network, is_by_node
 from ._batches import Batches
 from ._examples import Examples, working_dtype
 from ._levenberg_marquardt import LevenbergMarquardt, LevenbergMarquardtTrainer
-from ._loop import Limits, Snapshot, run
-from ._losses import Loss
+from ._loop import Data, Limits, run
 from ._mesh import place
-from ._objective import Objective, partition
+from ._objective import Objective, Penalty, Terms, partition
 from ._optax import OptaxTrainer
 from ._precision import cast, cast_like, doubled, dtypes_of, widened
 from ._programs import Traced
 from ._protocol import protocol_of
 from ._result import FitResult
 from ._resume import checked, next_key, optax_end, optax_start
+from ._scores import Watch
+from ._task import Task
+from ._trainer import Snapshot
 from ._units import needs_double
 
 
 @dataclass(frozen=True)
 class Job:
     model: Any
-    read: Callable[[Any], tuple[Examples, Examples | None]]
-    """Gives the training and the validation data, in the precision of a model."""
-    loss: Loss
+    read: Callable[[Any], tuple[Task, Examples | None]]
+    """Gives the task and the validation data, in the precision of a model."""
     state: Any
     mesh: Mesh | None
     limits: Limits
+    watch: Watch
 
-    def _spread(self, examples: Examples) -> Examples:
-        return place(examples.padded(self.mesh), self.mesh, split=True)
+    def _objective(
+        self, task: Task, penalty: Penalty | None, rest: Any, dtypes: tuple[Any, ...]
+    ) -> Objective:
+        terms, weights = (
+            Terms(task.loss, penalty),
+            place(task.output_weights, self.mesh),
+        )
+        rest = widened(rest) if isinstance(rest, Network) else rest
+        return Objective(rest, weights, Traced(terms, terms), dtypes, self.mesh)
 
     def by_optax(
-        self, optimizer: Any, batch_size: int | None, key: PRNGKeyArray | None
+        self,
+        optimizer: Any,
+        batch_size: int | None,
+        penalty: Penalty | None,
+        key: PRNGKeyArray | None,
     ) -> FitResult:
-        (examples, held_out), mesh = self.read(self.model), self.mesh
-        (params, rest), state = (
-            partition(place(self.model, mesh)),
-            place(self.state, mesh),
-        )
+        (task, held_out), mesh = self.read(self.model), self.mesh
+        params, rest = partition(place(self.model, mesh))
+        state, examples = place(self.state, mesh), task.examples
         key = next_key(key, params, state)
         batches = Batches(examples.count, batch_size, mesh, key)
         key = place(_dropout_key(self.model, key), mesh)
-        # Each device draws its share of a mini-batch from its own copy of the data.
-        examples = self._spread(examples) if batches.is_whole else place(examples, mesh)
-        held_out = held_out and self._spread(held_out)
-
         protocol = protocol_of(optimizer, widened(params), is_by_node(state))
-        sizes = (*batches.sizes, 1) if protocol.is_per_example else batches.sizes
-        objective = Objective.of(params, rest, self.loss, mesh)
-        shares = batches.shares.astype(examples.weights.dtype)
+        objective = self._objective(task, penalty, rest, dtypes_of(params))
+
+        adds_up = objective.is_sum and not (
+            protocol.calls_loss or protocol.is_per_example
+        )
+        if batches.is_whole and not adds_up:
+            examples = examples.in_memory()
+        if examples.is_stored:
+            placed = None
+        else:  # each device draws its share of a mini-batch from its own copy of the data
+            placed = (
+                examples.spread(mesh) if batches.is_whole else place(examples, mesh)
+            )
+        objective = objective.traced(
+            params,
+            placed or examples.take(np.arange(1)),
+            (*batches.sizes, 1) if protocol.is_per_example else batches.sizes,
+            key,
+            None if held_out is None or held_out.is_stored else held_out,
+        )
         trainer = OptaxTrainer(
-            objective=objective.traced(params, examples, sizes, key, held_out),
+            objective=objective,
             protocol=protocol,
-            examples=examples,
+            examples=placed,
             sizes=batches.sizes,
+            n_batches=len(batches),
             is_validated=held_out is not None,
-            shares=place(shares, mesh),
-            n_steps=place(np.int32(len(shares)), mesh),
+            n_steps=place(np.int32(len(batches)), mesh),
             dropout_key=key,
         )
-        start = optax_start(protocol, params, state)
-        end, history, stop = run(trainer, start, batches, held_out, self.limits)
-        params, state = optax_end(protocol, end, objective.dtypes)
-        return FitResult(eqx.combine(params, rest), history, state, stop)
+
+        def finish(end: Snapshot) -> tuple[Any, Any]:
+            params, state = optax_end(protocol, end, objective.dtypes)
+            return eqx.combine(params, rest), state
+
+        start, data = (
+            optax_start(protocol, params, state),
+            Data(examples, batches, held_out),
+        )
+        return run(trainer, start, finish, data, self.limits, self.watch)
 
     def by_levenberg_marquardt(self, optimizer: LevenbergMarquardt) -> FitResult:
         net, fresh = place((self.model, optimizer.init(self.model)), self.mesh)
-        (params, rest), (examples, held_out) = partition(net), self.read(net)
+        (params, rest), (task, held_out) = partition(net), self.read(net)
         state = checked(place(self.state, self.mesh), fresh)
-        dtypes = dtypes_of(params)
+        dtypes, examples = dtypes_of(params), task.least_squares(net.out_size)
         is_doubled = working_dtype(net) == np.float32 and needs_double(
             examples, optimizer.bayesian
         )
+
+        def finish(end: Snapshot) -> tuple[Any, Any]:
+            return eqx.combine(cast(dtypes, end.params), rest), cast_like(
+                fresh, end.state
+            )
+
         with jax.enable_x64(is_doubled or jax.config.values["jax_enable_x64"]):
             net, state = doubled((net, state)) if is_doubled else (widened(net), state)
-            examples, held_out = self.read(net) if is_doubled else (examples, held_out)
+            if is_doubled:
+                task, held_out = self.read(net)
+                examples = task.least_squares(net.out_size)
             params, fixed = partition(net)
-            objective = Objective(fixed, Traced(self.loss, None), dtypes, self.mesh)
-            end, history, stop = run(
-                LevenbergMarquardtTrainer(objective, optimizer, self._spread(examples)),
-                Snapshot(params, state),
-                Batches(examples.count, None, self.mesh, None),
-                held_out and self._spread(held_out),
-                self.limits,
+            objective = self._objective(task, None, fixed, dtypes)
+            trainer = LevenbergMarquardtTrainer(
+                objective, optimizer, examples.spread(self.mesh)
             )
-            params, state = cast(dtypes, end.params), cast_like(fresh, end.state)
-        return FitResult(eqx.combine(params, rest), history, state, stop)
+            batches = Batches(examples.count, None, self.mesh, None)
+            data = Data(replace(task.examples, xs=examples.xs), batches, held_out)
+            start = Snapshot(params, state)
+            return run(trainer, start, finish, data, self.limits, self.watch)
 
 
 def _dropout_key(model: Any, key: PRNGKeyArray | None) -> PRNGKeyArray | None:

@@ -25,13 +25,14 @@ from ._least_squares import (
     Vector,
     rescaled,
 )
-from ._loop import AbstractTrainer, Snapshot
 from ._mesh import as_mesh, on_each_device, place
-from ._objective import Objective, examples_of, partition
+from ._objective import Objective, partition
 from ._precision import cast_like, widened
 from ._programs import call
 from ._result import Stop
 from ._search import search
+from ._task import examples_of
+from ._trainer import AbstractTrainer, Epoch, Snapshot
 from ._units import Units
 
 
@@ -145,9 +146,9 @@ class LevenbergMarquardt:
         are as for `fit`.
         """
         mesh = as_mesh(mesh, net)
-        examples = examples_of(net, xs, ys, weights).padded(mesh)
+        examples = examples_of(net, xs, ys, weights).spread(mesh)
         net, state = place((net, state), mesh)
-        return call(_step, self, mesh, net, state, place(examples, mesh, split=True))
+        return call(_step, self, mesh, net, state, examples)
 
 
 @exact_products
@@ -258,12 +259,10 @@ class LevenbergMarquardtTrainer(AbstractTrainer):
     optimizer: LevenbergMarquardt = eqx.field(static=True)
     examples: Examples
 
-    def epoch(
-        self, start: Snapshot, number: Int[Array, ""], order: Array
-    ) -> tuple[Snapshot, Scalar, Int[Array, ""]]:
+    def epoch(self, start: Snapshot, number: Int[Array, ""], order: Array) -> Epoch:
         net, mesh = eqx.combine(start.params, self.objective.rest), self.objective.mesh
         net, state = _step(self.optimizer, mesh, net, start.state, self.examples)
-        return Snapshot(partition(net)[0], state), state.loss, state.stop
+        return Epoch(Snapshot(partition(net)[0], state), state.loss, state.stop)
 
     def params_of(self, snapshot: Snapshot) -> Network:
         return snapshot.params

@@ -3,18 +3,17 @@
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import jax.random as jr
 import numpy as np
-from jax.core import Tracer
 from jax.experimental import multihost_utils
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
-Tree = TypeVar("Tree")
+from ..intake import is_traced
 
 
 def as_mesh(mesh: Mesh | None, net: Any) -> Mesh | None:
@@ -67,7 +66,7 @@ def place(tree: Any, mesh: Mesh | None, *, split: bool = False) -> Any:
 
     def one(array: Any) -> jax.Array:
         sharding = _sharding(mesh, split)
-        if isinstance(array, Tracer) or getattr(array, "sharding", None) == sharding:
+        if is_traced(array) or getattr(array, "sharding", None) == sharding:
             return jax.device_put(array, sharding)
         if jnp.issubdtype(array.dtype, jax.dtypes.prng_key):
             return jr.wrap_key_data(one(jr.key_data(array)), impl=jr.key_impl(array))
@@ -78,7 +77,7 @@ def place(tree: Any, mesh: Mesh | None, *, split: bool = False) -> Any:
     return eqx.combine(jax.tree.map(one, arrays), others)
 
 
-def constrain(tree: Tree, mesh: Mesh | None, *, split: bool = False) -> Tree:
+def constrain[Tree](tree: Tree, mesh: Mesh | None, *, split: bool = False) -> Tree:
     """What `place` does, for traced arrays."""
     if mesh is None:
         return tree

@@ -1,43 +1,26 @@
-"""A model with its loss, as a function of the trainable parameters."""
+"""A model with its loss and its penalty, as a function of the trainable parameters."""
 
 import inspect
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
-from functools import partial
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import jax.random as jr
 from jax.sharding import Mesh
-from jax.tree_util import Partial
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from ..engine import default_device, route, tile_shape
 from ..network import Network
 from ..neurons import evolve
-from ._examples import (
-    Examples,
-    example_weights,
-    normalised,
-    read_examples,
-    working_dtype,
-)
-from ._losses import (
-    Loss,
-    Outputs,
-    check_own_loss,
-    cross_entropy,
-    mean_loss,
-    shaped_for,
-    squared_error,
-    weights_by_class,
-)
+from ._examples import Examples
+from ._losses import Loss, Outputs, is_built_in, mean_loss
 from ._mesh import divisible
-from ._precision import cast, cast_like, dtypes_of, widened
+from ._precision import cast, cast_like, widened
 from ._programs import Traced, fingerprint, for_tracing
-from ._tiles import mean_over_tiles
+
+type Penalty = Callable[[Any], Any]
 
 
 def partition(model: Any) -> tuple[Any, Any]:
@@ -53,6 +36,14 @@ def partition(model: Any) -> tuple[Any, Any]:
     return eqx.partition(model, masks)
 
 
+def require_parameters(model: Any) -> None:
+    if not any(leaf.size for leaf in jax.tree.leaves(partition(model)[0])):
+        raise ValueError(
+            "The network has no trainable parameters. Unfreeze some; and in a module, "
+            "only floating-point arrays are parameters, as in `jnp.array(1.0)`."
+        )
+
+
 def predict(model: Any, xs: Array, key: PRNGKeyArray | None) -> Outputs:
     """Any model but a network is called on one example, as is usual in Equinox."""
     if isinstance(model, Network):
@@ -64,34 +55,56 @@ def predict(model: Any, xs: Array, key: PRNGKeyArray | None) -> Outputs:
     return outputs.reshape(len(xs), -1)
 
 
-def _loss_at(
-    loss: Loss, rest: Any, params: Any, batch: Examples, key: PRNGKeyArray | None
-) -> Float[Array, ""]:
-    outputs = predict(eqx.combine(params, rest), batch.xs, key)  # pyright: ignore
-    if loss not in (
-        squared_error,
-        cross_entropy,
-    ):  # it may relate examples to each other
-        outputs, batch = jax.tree.map(lambda a: a[: batch.count], (outputs, batch))
-    return mean_loss(loss, outputs, batch)
+class Terms(NamedTuple):
+    loss: Loss
+    penalty: Penalty | None = None
 
 
 class Objective(eqx.Module):
     rest: Any
-    loss: Traced[Loss] = eqx.field(static=True)
+    output_weights: Float[Array, " _"] | None
+    terms: Traced[Terms] = eqx.field(static=True)
     dtypes: tuple[Any, ...] = eqx.field(static=True)
     """Those in which the user keeps the parameters."""
     mesh: Mesh | None = eqx.field(static=True)
 
-    @classmethod
-    def of(cls, params: Any, rest: Any, loss: Loss, mesh: Mesh | None) -> Self:
-        rest = widened(rest) if isinstance(rest, Network) else rest
-        return cls(rest, Traced(loss, loss), dtypes_of(params), mesh)
-
     @property
     def is_sum(self) -> bool:
-        """Whether the loss is known to be a weighted sum over the examples."""
-        return self.loss.value in (squared_error, cross_entropy)
+        """Whether each example is known to add a term of its own.
+
+        A batch may then be taken in parts, or filled up with rows of weight 0.
+        """
+        return is_built_in(self.terms.value.loss)
+
+    def _model(self, params: Any) -> Any:
+        if not isinstance(self.rest, Network):  # it may rely on its own dtypes
+            params = cast(self.dtypes, params)
+        return eqx.combine(params, self.rest)
+
+    def loss(self, outputs: Outputs, batch: Examples) -> Float[Array, ""]:
+        return mean_loss(self.terms.value.loss, outputs, batch, self.output_weights)
+
+    def __call__(
+        self, params: Any, batch: Examples, key: PRNGKeyArray | None
+    ) -> Float[Array, ""]:
+        """What training minimises."""
+        model, penalty = self._model(params), self.terms.value.penalty
+        loss = self.loss(predict(model, batch.xs, key), batch)
+        if penalty is None:
+            return loss
+        if shape := jnp.shape(extra := penalty(model)):
+            raise ValueError(f"`penalty` must return a scalar, but gave shape {shape}.")
+        return loss + jnp.asarray(extra, loss.dtype)
+
+    def outputs(self, params: Any, xs: Array) -> Outputs:
+        """Those without dropout, of the parameters as they would be returned."""
+        stored = jax.lax.optimization_barrier(cast(self.dtypes, params))
+        model = eqx.nn.inference_mode(self._model(cast_like(params, stored)), True)
+        return predict(model, xs, None)
+
+    def held_out(self, params: Any, examples: Examples) -> Float[Array, ""]:
+        """The loss of those outputs, without the penalty."""
+        return self.loss(self.outputs(params, examples.xs), examples)
 
     def traced(
         self,
@@ -101,8 +114,9 @@ class Objective(eqx.Module):
         key: PRNGKeyArray | None,
         validation: Examples | None,
     ) -> Self:
-        """One that is known by what the user's loss and model do on batches of `sizes`."""
-        if self.is_sum and isinstance(self.rest, Network):
+        """One that is known by what the user's functions do on batches of `sizes`."""
+        terms = self.terms.value
+        if self.is_sum and isinstance(self.rest, Network) and terms.penalty is None:
             return self
         arrays, others = eqx.partition(for_tracing(self), eqx.is_array)
 
@@ -118,62 +132,4 @@ class Objective(eqx.Module):
         jaxpr = jax.make_jaxpr(uses)(
             arrays, for_tracing(params), examples, key, validation
         )
-        trace = self.is_sum, fingerprint(jaxpr)
-        return replace(self, loss=Traced(self.loss.value, trace))
-
-    def __call__(
-        self, params: Any, batch: Examples, key: PRNGKeyArray | None
-    ) -> Float[Array, ""]:
-        at_once = Partial(partial(_loss_at, self.loss.value), self.rest)
-        if not isinstance(self.rest, Network):  # it may rely on its own dtypes
-            params = cast(self.dtypes, params)
-        elif self.is_sum and self.mesh is None:  # a mesh cuts up the batch itself
-            whole = route(self.rest.structure.blueprint)
-            shape = tile_shape(whole, default_device(), batch.count)
-            if shape[0] > 1:
-                return mean_over_tiles(at_once, params, batch, key, shape)
-        return at_once(params, batch, key)
-
-    def held_out(self, params: Any, examples: Examples) -> Float[Array, ""]:
-        """The loss without dropout, of the parameters as they would be returned."""
-        stored = jax.lax.optimization_barrier(cast(self.dtypes, params))
-        params = cast_like(params, stored)
-        return eqx.nn.inference_mode(self, True)(params, examples, None)
-
-
-def examples_of(
-    model: Any,
-    xs: Any,
-    ys: Any,
-    weights: Any = None,
-    *,
-    loss: Loss = squared_error,
-    class_weights: Any = None,
-) -> Examples:
-    """Checks the data against the model and the loss."""
-    xs, given, weights = read_examples(model, xs, ys, weights)
-    dtype = working_dtype(model)
-    if isinstance(model, Network):
-        width = model.out_size
-    else:
-        still = eqx.nn.inference_mode(for_tracing(model))
-        width = eqx.filter_eval_shape(predict, still, xs[:1], None).shape[1]
-    ys = shaped_for(loss, given, width, dtype)
-    is_weighted = weights is not None or class_weights is not None
-    weights = example_weights(
-        weights, len(xs), width if loss is squared_error else 1, dtype
-    )
-    if class_weights is not None:
-        weights = weights * weights_by_class(class_weights, ys, width)[:, None]
-    examples = Examples(xs, ys, normalised(weights).astype(dtype), len(xs))
-    if loss not in (squared_error, cross_entropy):
-        check_own_loss(loss, examples, width, ys.ndim > given.ndim, is_weighted)
-    return examples
-
-
-def require_parameters(model: Any) -> None:
-    if not any(leaf.size for leaf in jax.tree.leaves(partition(model)[0])):
-        raise ValueError(
-            "The network has no trainable parameters. Unfreeze some; and in a module, "
-            "only floating-point arrays are parameters, as in `jnp.array(1.0)`."
-        )
+        return replace(self, terms=Traced(terms, (self.is_sum, fingerprint(jaxpr))))

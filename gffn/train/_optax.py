@@ -1,7 +1,8 @@
 """An epoch of any Optax optimiser."""
 
+from collections.abc import Callable
 from dataclasses import replace
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import equinox as eqx
 import jax
@@ -10,19 +11,17 @@ import jax.random as jr
 import numpy as np
 import optax
 from jax import lax
-from jaxtyping import Array, Float, Int, PRNGKeyArray
+from jaxtyping import Array, Int, PRNGKeyArray
 
 from ..network import by_node, packed
-from ._examples import Examples
-from ._loop import AbstractTrainer, Snapshot
+from ._examples import Examples, working_dtype
 from ._mesh import constrain, divisible, place
 from ._objective import Objective
 from ._precision import cast_like
 from ._protocol import Protocol
 from ._result import Stop
+from ._trainer import AbstractTrainer, Epoch, Scalar, Snapshot
 from ._wrappers import Plateaus, has_own_point, skips_nan, to_use
-
-Scalar = Float[Array, ""]
 
 
 def laid_out(protocol: Protocol, params: Any) -> Any:
@@ -35,20 +34,29 @@ def params_to_use(protocol: Protocol, snapshot: Snapshot) -> Any:
     return packed(to_use(laid_out(protocol, snapshot.params), snapshot.state))
 
 
+class Tally(NamedTuple):
+    """An epoch in progress."""
+
+    snapshot: Snapshot
+    total: Scalar
+    """The sum of the batches' losses, each times its number of examples."""
+    count: Scalar
+
+
 class OptaxTrainer(AbstractTrainer):
     objective: Objective
     protocol: Protocol = eqx.field(static=True)
-    examples: Examples
+    examples: Examples | None
+    """`None` if they are brought a chunk at a time."""
     sizes: tuple[int, int] = eqx.field(static=True)
     """Those of the first batch and of the last."""
+    n_batches: int = eqx.field(static=True)
     is_validated: bool = eqx.field(static=True)
-    shares: Float[Array, "batches batch"]
-    """The weight of each place in each batch; empty if a step sees all examples."""
     n_steps: Int[Array, ""]
     dropout_key: PRNGKeyArray | None
 
     def probe(self) -> Self | None:
-        if self.shares.size and skips_nan(self.protocol):
+        if self.n_batches > 1 and skips_nan(self.protocol):
             return None  # one batch says nothing
         return replace(self, n_steps=place(np.int32(1), self.objective.mesh))
 
@@ -57,7 +65,7 @@ class OptaxTrainer(AbstractTrainer):
 
     def _plateaus(self, snapshot: Snapshot) -> Plateaus | None:
         """`None` also where the loss of a step is the one to watch."""
-        has_other_loss = self.is_validated or self.shares.size
+        has_other_loss = self.is_validated or self.n_batches > 1
         if has_other_loss and self.protocol.has(optax.contrib.ReduceLROnPlateauState):
             return Plateaus(self.protocol, laid_out(self.protocol, snapshot.params))
         return None
@@ -67,62 +75,90 @@ class OptaxTrainer(AbstractTrainer):
             return snapshot
         return snapshot._replace(state=plateaus.after(snapshot.state, loss))
 
-    def epoch(
-        self, start: Snapshot, number: Int[Array, ""], order: Array
-    ) -> tuple[Snapshot, Scalar, Int[Array, ""]]:
-        plateaus, first = self._plateaus(start), start
-        if plateaus is not None:
-            first = start._replace(state=plateaus.asleep(start.state))
-        if self.shares.size:
-            end, loss = self._batches(first, number, order)
-        else:
-            end, loss = self._step(first, self.examples, number)
-        if plateaus is not None:
+    def epoch(self, start: Snapshot, number: Int[Array, ""], order: Array) -> Epoch:
+        assert self.examples is not None
+        tally = self.opened(start)
+        if self.n_batches > 1:
+            tally = self.steps(tally, self.examples, number, order, jnp.int32(0))
+            return self.closed(start, tally.snapshot, tally.total / tally.count)
+        return self.closed(start, *self._step(tally.snapshot, self.examples, number))
+
+    def opened(self, start: Snapshot) -> Tally:
+        if (plateaus := self._plateaus(start)) is not None:
+            start = start._replace(state=plateaus.asleep(start.state))
+        zero = jnp.zeros((), working_dtype(start.params))
+        return Tally(start, zero, zero)
+
+    def closed(self, start: Snapshot, end: Snapshot, loss: Scalar) -> Epoch:
+        if (plateaus := self._plateaus(start)) is not None:
             end = end._replace(state=plateaus.taken_from(start.state, end.state))
         goes_on = jnp.isfinite(loss) | skips_nan(self.protocol)
-        return end, loss, jnp.where(goes_on, Stop.RUNNING, Stop.NOT_FINITE)
+        return Epoch(end, loss, jnp.where(goes_on, Stop.RUNNING, Stop.NOT_FINITE))
 
-    def _batches(
-        self, start: Snapshot, number: Int[Array, ""], order: Array
-    ) -> tuple[Snapshot, Scalar]:
-        mesh, (full, short), last = self.objective.mesh, self.sizes, len(order) - 1
+    def steps(
+        self,
+        tally: Tally,
+        examples: Examples,
+        number: Int[Array, ""],
+        order: Int[Array, "batches batch"],
+        first: Int[Array, ""],
+    ) -> Tally:
+        """Takes those of the epoch's steps that `order` lists, from the `first` on."""
+        mesh, (full, short), last = self.objective.mesh, self.sizes, self.n_batches - 1
 
-        def step(index: Any, loop: Any, size: int = full) -> Any:
-            before, total, count = loop
-            places = divisible(size, mesh)
-            rows = constrain(order[index, :places], mesh, split=True)
+        def step(index: Any, tally: Tally, size: int = full) -> Tally:
+            places, dtype = divisible(size, mesh), examples.weights.dtype
+            rows = constrain(order[index - first, :places], mesh, split=True)
             chosen = jax.tree.map(
-                lambda array: array.at[rows].get(mode="promise_in_bounds"),
-                self.examples,
+                lambda array: array.at[rows].get(mode="promise_in_bounds"), examples
             )
-            weights = chosen.weights * self.shares[index, :places, None] * (size / full)
-            batch = Examples(chosen.xs, chosen.ys, weights, size)
+            # A short batch is a mean over its own examples, as a full one is.
+            seen = jnp.where(index == last, short, full).astype(dtype)
+            shares = jnp.where(jnp.arange(places, dtype=dtype) < seen, size / seen, 0)
+            batch = Examples(
+                chosen.xs, chosen.ys, chosen.weights * shares[:, None], size
+            )
             batch = constrain(batch, mesh, split=True)
-            after, loss = self._step(before, batch, number * len(order) + index)
-            loss = loss.astype(total.dtype)
-            seen = jnp.where(index == last, short, full).astype(total.dtype)
+            after, loss = self._step(
+                tally.snapshot, batch, number * self.n_batches + index
+            )
+            loss, seen = loss.astype(tally.total.dtype), seen.astype(tally.total.dtype)
             if skips_nan(self.protocol):
                 loss, seen = jnp.where(jnp.isfinite(loss), jnp.stack([loss, seen]), 0)
-            return after, total + loss * seen, count + seen
+            return Tally(after, tally.total + loss * seen, tally.count + seen)
 
-        # Weights of 0 hide the filling from a built-in loss, so one step serves for all.
-        is_filled = self.objective.is_sum and not self.protocol.is_per_example
-        has_tail = short < full and not is_filled
-        zero, end = jnp.zeros((), self.shares.dtype), self.n_steps
-        end = jnp.minimum(end, last) if has_tail else end
-        loop = lax.fori_loop(jnp.int32(0), end, step, (start, zero, zero))
-        if has_tail:
-            loop = lax.cond(
-                self.n_steps > last, lambda: step(last, loop, short), lambda: loop
-            )
-        return loop[0], loop[1] / loop[2]
+        end = jnp.minimum(self.n_steps, first + len(order))
+        # Weights of 0 hide the filling from a sum, so one step serves for all batches.
+        if short == full or (
+            self.objective.is_sum and not self.protocol.is_per_example
+        ):
+            return lax.fori_loop(first, end, step, tally)
+        tally = lax.fori_loop(first, jnp.minimum(end, last), step, tally)
+        return lax.cond(end > last, lambda: step(last, tally, short), lambda: tally)
+
+    def key_of(self, number: Int[Array, ""]) -> PRNGKeyArray | None:
+        return (
+            None if self.dropout_key is None else jr.fold_in(self.dropout_key, number)
+        )
+
+    def variables(self, snapshot: Snapshot) -> Any:
+        """Where the optimiser wants the gradient, in the layout in which it wants it."""
+        point = laid_out(self.protocol, snapshot.params)
+        return point.fast if isinstance(point, optax.LookaheadParams) else point
+
+    def updated(
+        self, start: Snapshot, loss: Scalar, grad: Any, value_fn: Callable | None
+    ) -> Snapshot:
+        point = laid_out(self.protocol, start.params)
+        updates, state = self.protocol.update(grad, start.state, point, loss, value_fn)
+        end = Snapshot(packed(optax.apply_updates(point, updates)), state)
+        # Some optimisers widen a dtype in their first step, which a loop does not allow.
+        return cast_like(start, end)
 
     def _step(
         self, start: Snapshot, batch: Examples, number: Int[Array, ""]
     ) -> tuple[Snapshot, Scalar]:
-        point, state = laid_out(self.protocol, start.params), start.state
-        params = point.fast if isinstance(point, optax.LookaheadParams) else point
-        key = None if self.dropout_key is None else jr.fold_in(self.dropout_key, number)
+        params, state, key = self.variables(start), start.state, self.key_of(number)
 
         def value_fn(params: Any) -> Scalar:
             return self.objective(packed(params), batch, key)
@@ -133,7 +169,7 @@ class OptaxTrainer(AbstractTrainer):
             return jax.value_and_grad(value_fn)(params)
 
         last = state[-1] if type(state) is tuple and state else None
-        is_repeatable = key is None and not self.shares.size
+        is_repeatable = key is None and self.n_batches == 1
         if is_repeatable and isinstance(last, optax.ScaleByZoomLinesearchState):
             # The line search ended here, unless the state comes from another run.
             fresh = jax.eval_shape(evaluate)
@@ -142,10 +178,7 @@ class OptaxTrainer(AbstractTrainer):
             )
         else:
             loss, grad = evaluate()
-        updates, state = self.protocol.update(grad, state, point, loss, value_fn)
-        end = Snapshot(packed(optax.apply_updates(point, updates)), state)
-        # Some optimisers widen a dtype in their first step, which a loop does not allow.
-        return cast_like(start, end), loss
+        return self.updated(start, loss, grad, value_fn), loss
 
     def _per_example(
         self, params: Any, batch: Examples, key: PRNGKeyArray | None

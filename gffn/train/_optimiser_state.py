@@ -1,10 +1,11 @@
 """Carries an optimiser's state across an edit."""
 
 import math
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar, cast
+from typing import Any, NamedTuple, cast
 
 import jax
 import numpy as np
+import optax
 
 from ..drafts import correspondence
 from ..graph import Indices, offsets
@@ -20,11 +21,6 @@ from ..network import (
 )
 from ..neurons import evolve
 from ..parameters import FROZEN, Leaf
-
-if TYPE_CHECKING:
-    import optax
-
-State = TypeVar("State")
 
 
 class Offsets(NamedTuple):
@@ -49,8 +45,8 @@ def without_offsets(state: Any) -> tuple[Any, Offsets | None]:
     return state, None
 
 
-def carry_state(
-    state: State, net: Network, optimizer: "optax.GradientTransformation"
+def carry_state[State](
+    state: State, net: Network, optimizer: optax.GradientTransformation
 ) -> State:
     """An Optax state for the edited `net`, from its `state` before the edits.
 

@@ -46,7 +46,7 @@ def dtypes_of(tree: Any) -> tuple[Any, ...]:
 
 def cast(dtypes: tuple[Any, ...], tree: Any) -> Any:
     leaves, structure = jax.tree.flatten(tree)
-    return structure.unflatten(map(_as, leaves, dtypes))
+    return structure.unflatten(map(_as, leaves, dtypes, strict=False))
 
 
 def cast_like(model: Any, tree: Any) -> Any:

@@ -7,7 +7,7 @@ structure of every network that it has seen.
 
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 import equinox as eqx
 import jax
@@ -21,8 +21,6 @@ from ..graph import digest
 from ..intake import is_traced
 from ..network import is_network, map_networks
 from ..neurons import evolve
-
-Value = TypeVar("Value")
 
 _MOST_PROGRAMS = 32
 """For one network, so that a search over learning rates does not fill the memory."""
@@ -73,27 +71,27 @@ def _frozen(setting: Any) -> Hashable:
 
 
 @dataclass(frozen=True)
-class Traced(Generic[Value]):
+class Traced[Value]:
     """A user's function or optimiser, which equals any other that traced the same."""
 
     value: Value = field(compare=False)
     trace: Hashable
 
 
-class _Shelf:
+class _Latest:
     """What was made for equal networks, with the one that was last used at the end."""
 
     def __init__(self) -> None:
         self.kept: dict[Hashable, Any] = {}
 
-    def __call__(self, key: Hashable, make: Callable[[], Value]) -> Value:
+    def __call__[Value](self, key: Hashable, make: Callable[[], Value]) -> Value:
         found = self.kept[key] = self.kept.pop(key, None) or make()
         if len(self.kept) > _MOST_PROGRAMS:
             del self.kept[next(iter(self.kept))]
         return found
 
 
-_for_other_models = _Shelf()
+_for_other_models = _Latest()
 
 
 def for_tracing(tree: Any) -> Any:
@@ -103,18 +101,18 @@ def for_tracing(tree: Any) -> Any:
     )
 
 
-def remembered(model: Any, key: Hashable, make: Callable[[], Value]) -> Value:
+def remembered[Value](model: Any, key: Hashable, make: Callable[[], Value]) -> Value:
     """Keeps what `make` gives with the programs of the first network in `model`."""
     net = next(filter(is_network, jax.tree.leaves(model, is_network)), None)
-    shelf = _for_other_models
+    latest = _for_other_models
     if net is not None:
-        shelf = net.structure.programs.jitted.setdefault(remembered, _Shelf())
+        latest = net.structure.programs.jitted.setdefault(remembered, _Latest())
     settings = [own for own in jax.config.values.items() if "log" not in own[0]]
     context = repr(settings), planning_for.value, jax.sharding.get_mesh()
-    return shelf((key, context), make)
+    return latest((key, context), make)
 
 
-def compile_for(
+def compile_for[Value](
     function: Callable[..., Value], *arguments: Any
 ) -> Callable[..., Value]:
     """`function`, compiled for arguments that differ from these in their arrays' values."""
@@ -131,7 +129,7 @@ def compile_for(
     return remembered(arguments, key, lambda: _compile(function, arguments))
 
 
-def call(function: Callable[..., Value], *arguments: Any) -> Value:
+def call[Value](function: Callable[..., Value], *arguments: Any) -> Value:
     return compile_for(function, *arguments)(*arguments)
 
 

@@ -1,10 +1,10 @@
 """Finds out, by tracing it, how an Optax optimiser must be called."""
 
 import logging
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -15,8 +15,6 @@ from jaxtyping import Array
 from ..network import by_node, count_node_arrays, sketch_by_node
 from ._formulas import formulas
 from ._programs import fingerprint, for_tracing, remembered
-
-State = TypeVar("State")
 
 _MOST_ARRAYS = 512
 """The time to compile grows with the number of arrays that an optimiser is given."""
@@ -31,7 +29,7 @@ _EXTRAS = [
 """The keywords that `update` may want. Some optimisers refuse any but their own."""
 
 
-def states_in(state: Any, kind: type[State]) -> list[State]:
+def states_in[State](state: Any, kind: type[State]) -> list[State]:
     """Those of a kind, at any depth of wrapping."""
     parts = jax.tree.leaves(state, lambda part: isinstance(part, kind))
     return [part for part in parts if isinstance(part, kind)]
@@ -48,6 +46,8 @@ class Protocol:
     extras: tuple[str, ...]
     is_by_node: bool = False
     """Whether it is given each node's own arrays in place of the packed leaves."""
+    calls_loss: bool = False
+    """Whether it evaluates the loss at points of its own, as a line search does."""
 
     def has(self, kind: type) -> bool:
         return bool(states_in(self.state, kind))
@@ -62,7 +62,7 @@ class Protocol:
         return optax.LookaheadParams.init_synced(params) if is_paired else params
 
     def update(
-        self, grad: Any, state: Any, point: Any, value: Array, value_fn: Callable
+        self, grad: Any, state: Any, point: Any, value: Array, value_fn: Any
     ) -> tuple[Any, Any]:
         offered = {
             "value": value,
@@ -125,11 +125,17 @@ def _try(optimizer: Any, params: Any) -> _Trial:
         grad = jax.tree.map(lambda a: a.update(shape=(3, *a.shape)), params)
     point, dtype = protocol.point(params), jnp.result_type(*jax.tree.leaves(params))
     arguments, errors = (grad, state, point, jax.ShapeDtypeStruct((), dtype)), []
+    calls = []
+
+    def loss(params: Any) -> Array:
+        calls.append(None)
+        return stand_in_loss(params)
+
     for extras in _EXTRAS:
         own = replace(protocol, extras=extras)
         try:
             update, results = jax.make_jaxpr(
-                lambda *given, own=own: own.update(*given, stand_in_loss),
+                lambda *given, own=own: own.update(*given, loss),
                 return_shape=True,
             )(*arguments)
         except (TypeError, ValueError) as error:
@@ -141,7 +147,8 @@ def _try(optimizer: Any, params: Any) -> _Trial:
                 "and the state that it was given."
             )
         trace = fingerprint(init), fingerprint(update)
-        return _Trial(replace(own, trace=trace), params, init, update)
+        own = replace(own, trace=trace, calls_loss=bool(calls))
+        return _Trial(own, params, init, update)
     # A complaint about a keyword says less than any other.
     raise min(errors, key=lambda error: "keyword" in str(error))
 

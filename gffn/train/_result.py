@@ -1,16 +1,14 @@
 """What a run of training gives back."""
 
 import enum
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Generic, TypeVar
+from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 from jaxtyping import Float
+lazy import pandas as pd
 
-if TYPE_CHECKING:
-    import pandas as pd
-
-Model = TypeVar("Model")
+LOSSES = ("loss", "validation_loss")
 
 
 class Stop(enum.IntEnum):
@@ -24,6 +22,7 @@ class Stop(enum.IntEnum):
     STALLED = 5
     TARGET = 6
     INTERRUPTED = 7
+    CALLBACK = 8
 
     def __str__(self) -> str:
         return _REASONS[self]
@@ -35,35 +34,39 @@ class Stop(enum.IntEnum):
 _REASONS = {
     Stop.RUNNING: "Training has not stopped.",
     Stop.EPOCHS: "All epochs were run.",
-    Stop.PATIENCE: "The validation loss stopped falling.",
+    Stop.PATIENCE: "The validation loss, or the monitored metric, stopped improving.",
     Stop.NOT_FINITE: "The loss or its derivative became NaN or infinite.",
     Stop.CONVERGED: "The loss is at a minimum, to within the tolerance.",
     Stop.STALLED: "No step, however short, lowers the loss.",
     Stop.TARGET: "The loss has reached its target.",
     Stop.INTERRUPTED: "Training was interrupted.",
+    Stop.CALLBACK: "The callback asked to stop.",
 }
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class History:
-    """The losses of each epoch that was completed."""
+    """The losses and metrics of each epoch that was completed."""
 
     loss: Float[np.ndarray, " epochs"]
-    """With Optax, the mean over the epoch's batches, each taken before its step. With
-    Levenberg-Marquardt, the mean squared error after the step."""
+    """With Optax, the mean over the epoch's batches, each taken before its step and
+    with the penalty. With Levenberg-Marquardt, the mean squared error after the step."""
     validation_loss: Float[np.ndarray, " epochs"] | None = None
-    """Taken after the epoch, without dropout."""
+    """Taken after the epoch, without dropout or penalty."""
+    metrics: dict[str, Float[np.ndarray, " epochs"]] = field(default_factory=dict)
+    """Taken in the same way, on the validation data or else on the training data."""
+    best_epoch: int | None = None
+    """That of the best validation loss or monitored metric so far; 0 is the start."""
 
     def __len__(self) -> int:
         return len(self.loss)
 
     def _columns(self) -> dict[str, np.ndarray]:
-        return {name: own for name, own in vars(self).items() if own is not None}
+        losses = {name: getattr(self, name) for name in LOSSES}
+        return {k: own for k, own in losses.items() if own is not None} | self.metrics
 
-    def to_frame(self) -> "pd.DataFrame":
+    def to_frame(self) -> pd.DataFrame:
         """A table with a row for each epoch, counted from 1."""
-        import pandas as pd
-
         return pd.DataFrame(
             self._columns(), pd.RangeIndex(1, len(self) + 1, name="epoch")
         )
@@ -78,11 +81,11 @@ class History:
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class FitResult(Generic[Model]):
+class FitResult[Model]:
     """The result of `fit`."""
 
     net: Model
-    """The trained network; with validation data, the best on it, which may be the start."""
+    """The trained network; with validation data or `monitor`, that of the best epoch."""
     history: History
     state: Any
     """The optimiser's state at `net`, for `fit(..., state=...)`."""

@@ -7,8 +7,8 @@ from jax import lax
 from jaxtyping import Array, Bool, Int
 
 from ._least_squares import ExampleSpace, LeastSquares, ParameterSpace, Scalar, Vector
-from ._loop import select
 from ._result import Stop
+from ._trainer import select
 
 _MOST_MOVES = 4
 _LONGEST_CORRECTION = 0.75

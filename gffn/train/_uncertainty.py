@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 from jaxtyping import Array, Float
+lazy from scipy.special import stdtrit
 
 from ..derivatives import chunk_size, exact_products, jacobian, map_chunks
 from ..intake import as_floats
@@ -15,9 +16,10 @@ from ..neurons import AbstractCopyable
 from ._examples import Examples, inputs, working_dtype
 from ._least_squares import LeastSquares, Scalar, Vector, rescaled
 from ._mesh import as_mesh, on_each_device, on_host, place
-from ._objective import examples_of, require_parameters
+from ._objective import require_parameters
 from ._precision import doubled
 from ._programs import call
+from ._task import examples_of
 from ._units import Units
 
 Predictions = Float[Array, "examples outputs"]
@@ -48,8 +50,6 @@ class Uncertainty(AbstractCopyable):
 
         With `noise=False` they hold the true function: a confidence interval.
         """
-        from scipy.special import stdtrit
-
         if not 0 < level < 1:
             raise ValueError(f"`level` must lie between 0 and 1, but got {level!r}.")
         student = float(stdtrit(float(self.degrees_of_freedom), (1 + level) / 2))
@@ -110,9 +110,7 @@ def uncertainty(
         )
     with jax.enable_x64(True):
         wide = doubled(net)
-        examples = place(
-            examples_of(wide, xs, ys, weights).padded(mesh), mesh, split=True
-        )
+        examples = examples_of(wide, xs, ys, weights).spread(mesh)
         shared = place((wide, decay if decay else None), mesh)
         *found, root = call(_uncertainty, mesh, working_dtype(net), *shared, examples)
         result = Uncertainty(place(net, mesh), *found, on_host(root))

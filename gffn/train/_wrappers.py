@@ -9,8 +9,8 @@ import optax
 from jaxtyping import Array
 from optax.contrib import ReduceLROnPlateauState, SAMState, ScheduleFreeState
 
-from ._loop import select
 from ._protocol import Protocol, stand_in_loss, states_in
+from ._trainer import select
 
 
 def has_own_point(protocol: Protocol) -> bool:
