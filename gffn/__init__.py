@@ -46,6 +46,7 @@ from .neurons import Softmax as Softmax
 from .neurons import Transfer as Transfer
 from .neurons import VectorThreshold as VectorThreshold
 from .neurons import Wavelet as Wavelet
+from .population import Population as Population
 lazy from .io import from_networkx as from_networkx
 lazy from .io import load as load
 lazy from .io import read_edges as read_edges

@@ -16,15 +16,15 @@ from ..network import Network, as_neuron, as_shape
 from ..neurons import Perceptron
 from ..parameters import node_vertices
 
-_HIDDEN, _OUTPUT = Perceptron(1, "tanh"), Perceptron(1, "identity")
+HIDDEN, OUTPUT = Perceptron(1, "tanh"), Perceptron(1, "identity")
 
 
 def from_edges(
     edges: Any,
     inputs: Iterable[Name] | Mapping[Any, int | Sequence[int]] | None = None,
     outputs: Iterable[Name] | None = None,
-    neuron: Any = _HIDDEN,
-    output_neuron: Any = _OUTPUT,
+    neuron: Any = HIDDEN,
+    output_neuron: Any = OUTPUT,
     dtype: DTypeLike | None = None,
     *,
     key: PRNGKeyArray | None = None,
@@ -91,7 +91,7 @@ def _assign(
     """The distinct neurons, and each node's place among them."""
     choices = [
         default if isinstance(given, Mapping) else given
-        for given, default in [(hidden, _HIDDEN), (output, _OUTPUT)]
+        for given, default in [(hidden, HIDDEN), (output, OUTPUT)]
     ]
     choice = np.zeros(len(graph.names), int)
     choice[graph.output_indices] = 1

@@ -7,6 +7,7 @@ from ._circuit import Column as Column
 from ._circuit import TransferGroup as TransferGroup
 from ._devices import DEVICES as DEVICES
 from ._devices import Device as Device
+from ._inline import Atoms as Atoms
 from ._kinds import Classified as Classified
 from ._kinds import Family as Family
 from ._kinds import General as General

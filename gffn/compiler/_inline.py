@@ -34,6 +34,20 @@ class Atoms:
     """The rows of the network's output."""
     dropout: Float[np.ndarray, " rows"]
 
+    @staticmethod
+    def plain(
+        n_inputs: int,
+        kinds: list[Kind],
+        kind_of: Indices,
+        sources: Ragged,
+        exits: Indices,
+    ) -> Atoms:
+        """Atoms that belong to no graph, and have no dropout."""
+        n_rows = n_inputs + np.bincount(kind_of) @ [kind.size for kind in kinds]
+        vertices, ports = np.zeros_like(kind_of), Ragged.of_lengths([], [])
+        own = sources, vertices, ports, exits, np.zeros(n_rows)
+        return Atoms(n_inputs, kinds, kind_of, *own)
+
 
 def inline(blueprint: Blueprint) -> Atoms:
     graph, sizes = blueprint.graph, blueprint.sizes

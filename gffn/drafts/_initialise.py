@@ -36,10 +36,13 @@ def initial_columns(
     known: list[Bool[np.ndarray, " entries"]],
     dtype: DTypeLike,
     key: PRNGKeyArray,
+    deep: bool | None = None,
 ) -> list[Any]:
     """The given columns, with new values wherever they are not known."""
     working = at_least_float32(dtype)
-    initialiser, columns = _Initialiser(circuit, key, working), list(given)
+    if deep is None:
+        deep = are_deep(circuit, np.zeros_like(circuit.level)).item()
+    initialiser, columns = _Initialiser(circuit, key, working, deep), list(given)
     for number, body in enumerate(circuit.bodies):
         own = circuit.body_columns[number]
         if all(known[column].all() for column in own.values()):
@@ -76,22 +79,29 @@ def _general(
     return draw(jr.split(jr.fold_in(key, stream), count))
 
 
-def _is_deep(circuit: Circuit) -> bool:
-    """Whether neurons must start so as to preserve a signal; see `Draw.deep`.
+def are_deep(circuit: Circuit, network: Indices) -> Bool[np.ndarray, " networks"]:
+    """Whether neurons must start so as to preserve a signal; see `Draw.deep`. The atoms
+    may belong to several networks, by these numbers.
 
     A level whose units have n inputs each adds about 1 / n to the variance of the
     signal's logarithm, so a few narrow levels do the harm of many wide ones.
     """
-    units = np.bincount(circuit.level, circuit.size)[1:]
-    edges = np.bincount(circuit.level, circuit.size * circuit.fan_in)[1:]
-    return bool(len(units) >= 12 or (units / np.maximum(edges, 1)).sum() > 1)
+    last = np.zeros(network.max() + 1, int)
+    np.maximum.at(last, network, circuit.level)
+    firsts = offsets(last + 1)[:-1]
+    level = firsts[network] + circuit.level
+    units = np.bincount(level, circuit.size * (circuit.level > 0))
+    edges = np.bincount(level, circuit.size * circuit.fan_in)
+    return (last >= 12) | (np.add.reduceat(units / np.maximum(edges, 1), firsts) > 1)
 
 
 class _Initialiser:
     """Initialises whole families at once, as flat arrays over their edges and units."""
 
-    def __init__(self, circuit: Circuit, key: PRNGKeyArray, dtype: DTypeLike):
-        self.circuit, self.dtype, self.deep = circuit, dtype, _is_deep(circuit)
+    def __init__(
+        self, circuit: Circuit, key: PRNGKeyArray, dtype: DTypeLike, deep: bool
+    ):
+        self.circuit, self.dtype, self.deep = circuit, dtype, deep
         count = sum(c.size for c in circuit.columns if c.scope in ("edge", "unit"))
         # A rounded length lets networks of similar size share the compiled generator.
         step = 1 << min(max(count.bit_length(), 12), max(count.bit_length() - 4, 20))

@@ -14,3 +14,5 @@ from ._sweeps import Point as Point
 from ._sweeps import plan_for as plan_for
 from ._sweeps import with_baseline as with_baseline
 from ._varying import varying_like as varying_like
+from .members import MemberRoute as MemberRoute
+from .members import decoded as decoded

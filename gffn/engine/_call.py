@@ -15,7 +15,7 @@ from jax import lax
 from jaxtyping import Array
 
 from ..compiler import Device
-from . import _sweeps
+from . import _sweeps, members
 from ._route import Route
 from ._sweeps import Point
 
@@ -124,6 +124,8 @@ def tiles(call: Call, device: Device, batch: int) -> tuple[int, int]:
     a fixed size, small enough not to waste much on a single example.
     """
     if not jax.export.is_symbolic_dim(batch):
+        if isinstance(call.route, members.MemberRoute):
+            return 1, batch
         return _sweeps.tile_shape(call.route, device, batch)
     size = (device.xla.tile or 256) // 8
     return (batch + size - 1) // size, size
@@ -164,6 +166,10 @@ def _tiled(call: Call, device: Device, operands: Operands) -> Bundle:
 
 
 def _sweep(call: Call, device: Device, operands: Operands) -> Bundle:
+    if isinstance(call.route, members.MemberRoute):
+        point, linear = operands
+        own = linear[:2] if linear else ()
+        return Bundle(*members.sweep(call.route, call.sweep, device, point, *own))
     point, linear = per_example(jnp.transpose, operands)
     if call.sweep == "knockout":
         results = Bundle([], _sweeps.knock_out(call.route, device, point))

@@ -8,6 +8,7 @@ import numpy as np
 from jaxtyping import Array
 
 from ._call import Call
+from .members import MemberRoute
 
 
 def check_results(
@@ -23,6 +24,8 @@ def check_results(
 
 
 def _place(call: Call, run: Callable[[Call], list[Array]], is_invalid: Callable) -> str:
+    if isinstance(call.route, MemberRoute):
+        return "a population"
     if call.sweep in ("direct", "backprop"):
         return "a derivative of a network"
     if call.sweep == "knockout":

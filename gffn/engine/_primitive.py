@@ -33,6 +33,7 @@ from ._invalid import check_results
 from ._route import Route
 from ._sweeps import Point, needs_residuals, residual_rows
 from ._varying import varying_like
+from .members import MemberRoute
 
 planning_for = jax.make_user_context(None)
 """Within `with planning_for(device)`, networks follow that `Device`'s plan anywhere."""
@@ -41,7 +42,7 @@ sweep_p = Primitive("gffn_sweep")
 sweep_p.multiple_results = True
 
 
-def evaluate(route: Route, point: Point) -> Float[Array, "batch exits"]:
+def evaluate(route: Route | MemberRoute, point: Point) -> Float[Array, "batch exits"]:
     """Here and below, the arrays of a point have the examples on their first axis."""
     return _bind(_call(route, "forward"), Operands(point)).rows
 
@@ -84,7 +85,7 @@ def default_device() -> Device:
     return planning_for.value or DEVICES.get(platform, DEVICES["gpu"])
 
 
-def _call(route: Route, sweep: Any) -> Call:
+def _call(route: Any, sweep: Any) -> Call:
     return Call(route, sweep, matmul_precision(), planning_for.value)
 
 
@@ -192,9 +193,11 @@ def _jvp(primals: Sequence[Array], tangents: Sequence[Any], *, call: Call) -> An
     if call.sweep not in ("forward", "linearise"):
         return _jvp_of_derivative(call, operands, dots)
     point, device = operands.point, call.device or default_device()
-    is_known = not jax.export.is_symbolic_dim(point.x.size)
+    can_keep = isinstance(call.route, Route) and not jax.export.is_symbolic_dim(
+        point.x.size
+    )
     if call.sweep == "forward" and not (
-        is_known and needs_residuals(call.route, device, point.x)
+        can_keep and needs_residuals(call.route, device, point.x)
     ):
         y = _bind(call, operands).rows
     else:

@@ -4,8 +4,6 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ._walk import Walk
-
 _EDGES_PER_UNIT = 8
 """A unit's transfer function and bookkeeping, as edges."""
 
@@ -30,18 +28,17 @@ class Cpu:
         """A median compares all pairs of terms, which a sort beats in the end."""
         return 1024 if reduction == "median" else np.inf
 
-    def work(self, walk: Walk, batch: int) -> int:
+    def work(self, n_units: int, n_edges: int, batch: int) -> int:
         """In thousandths of `shared_work`. A lone example takes as long as a register."""
-        units = walk.units
-        edges = len(units.sources.values) + _EDGES_PER_UNIT * len(units.row)
+        edges = n_edges + _EDGES_PER_UNIT * n_units
         return min(1000 * edges * max(batch, 16) // self.shared_work, 2**30)
 
     def tile(
-        self, walk: Walk, batch: int, itemsize: int, lanes: int, cores: int
+        self, n_rows: int, work: int, batch: int, itemsize: int, lanes: int, cores: int
     ) -> int:
         """A long tile spreads the cost of reading the tables over more examples."""
-        threads = max(min(cores, self.work(walk, batch) // 1000), 1)
-        example_bytes = walk.circuit.n_rows * itemsize
+        threads = max(min(cores, work // 1000), 1)
+        example_bytes = n_rows * itemsize
         cached = min(self.row_registers * lanes, self.cache_bytes // example_bytes)
         most = min(max(cached, 128 // itemsize), self.most_tile_bytes // example_bytes)
         sizes = 2 ** np.arange(min(max(most, 8), batch).bit_length())

@@ -27,6 +27,8 @@ class Sweep(NamedTuple):
     """Whether some of the walk's own rows' cotangents are wanted."""
     gives_outer: bool = False
     knocks_out: bool = False
+    pulls: bool = True
+    """If not, all units push their cotangents, which takes no tables of successors."""
 
 
 class Header(NamedTuple):

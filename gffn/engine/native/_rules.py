@@ -15,6 +15,7 @@ from ...compiler import (
     General,
     TransferGroup,
 )
+from ...compiler.members import Capacity
 from ...compiler.native import Cpu, Gpu, Walk, unit_transfers
 from ...neurons import REDUCTIONS, Transfer, evolve
 from .._combine import combine, combine_partials
@@ -111,7 +112,7 @@ def secant_rule(dtype: np.dtype) -> Formula:
     return Formula.of(lambda *arguments: [secant(*arguments)], 5, dtype)
 
 
-def rules_of(walk: Walk, dtype: np.dtype) -> Rules:
+def rules_of(walk: Walk | Capacity, dtype: np.dtype) -> Rules:
     return Rules(
         tuple(_body_rules(family, dtype) for family in walk.families),
         tuple(_transfer_rules(group, dtype) for group in walk.transfers),

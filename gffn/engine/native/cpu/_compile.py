@@ -32,6 +32,8 @@ class Job(NamedTuple):
     buffers: dict[str, Buffer]
     """The member's operands and results."""
     parts: Value
+    member: Value
+    """Its number in a population."""
 
 
 class Kernel(NamedTuple):
@@ -89,14 +91,15 @@ def source(kernel: Kernel, operands: Signature, results: Signature) -> ir.Module
     for name, count, write in ("run", 6, kernel.run), ("collect", 5, kernel.collect):
         code, (address, member, parts, *others) = define(module, name, count)
         frame, buffers = _ffi.Struct.at("CallFrame", address), {}
+        needs = code.at(_ffi.buffer_of(frame, "args", 0)[0], np.int32)
+        inner = needs[Needs._fields.index("members")].astype(np.int64)
         for side, signature in ("args", operands), ("rets", results):
             for index, (own, dtype) in enumerate(signature):
                 data, members, size = _ffi.buffer_of(frame, side, index)
-                buffers[own] = code.at(data, dtype) + where(
-                    members > 1, member * size, 0
-                )
+                offset = where(members > 1, member // inner * size, 0)
+                buffers[own] = code.at(data + offset * dtype.itemsize, dtype)
         if write is not None:
-            write(Job(code, buffers, parts), *others, kernel.settings)
+            write(Job(code, buffers, parts, member % inner), *others, kernel.settings)
         finish(code)
         code.function.linkage = "internal"
     code, (address,) = define(module, "handler", 1)

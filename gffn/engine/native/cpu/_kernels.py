@@ -221,7 +221,7 @@ class _Sums:
     ) -> None:
         """`bar` is already 0 for repeated examples. Its factor might be infinite."""
         for name, partial in zip(fields, partials, strict=True):
-            if field_name("slots", body, name) in self.walk.buffers:
+            if field_name("bar", body, name) in self.walk.buffers:
                 own = bar * self.walk.tile.new_only(partial)
                 self.stage[self.staged.value] = fold(own, self.stage.lanes)
                 self.staged.value += 1
@@ -255,13 +255,17 @@ class _Backprop:
             walk.settings.rules.bodies,
             _Sums(walk, sums),
         )
-        walk.recall(-1, reads_sources=not all(body.is_sum for body in self.bodies))
+        self.pulled = [
+            body
+            for body, own in enumerate(self.bodies)
+            if own.is_sum and walk.sweep.pulls
+        ]
+        walk.recall(-1, reads_sources=len(self.pulled) < len(self.bodies))
         self.seeds, self.local = walk.seed(), walk.local()
         self.next_pull = Variable(walk.header.first_pull)
 
     def _pull(self, visit: Value, row: Value, x: Value, passes: bool) -> Value:
-        walk, total = self.walk, Variable(self.seeds[row])
-        pulled = [body for body, rules in enumerate(self.bodies) if rules.is_sum]
+        walk, total, pulled = self.walk, Variable(self.seeds[row]), self.pulled
         for i, body in enumerate(pulled):
             stop = walk.buffers["stops"][visit.astype(np.int64) * len(pulled) + i]
             with walk.code.loop(self.next_pull.value, stop) as edge:
@@ -282,20 +286,18 @@ class _Backprop:
         by_total, *by_field = self.local.combine_partials(body, unit)
         z_bar = y_bar * slope
         self.sums.add(body, rules.unit_fields, walk.tile.new_only(z_bar), by_field)
-        if rules.is_sum:
+        if body in self.pulled:
             total_bar = z_bar * by_total
             if self.local.has_baseline:
                 total_bar = y_bar * self.local.unit_secant(unit, slope * by_total)
             room.total_bars[unit.row] = walk.tile.new_only(total_bar)
             return
-        walk.slots.differentiate(
-            rules.reduction, walk.terms(self.local, body, edges), unit.fan_in
-        )
+        if not rules.is_sum:
+            terms = walk.terms(self.local, body, edges)
+            walk.slots.differentiate(rules.reduction, terms, unit.fan_in)
         with walk.code.loop(0, unit.fan_in) as i:
-            source, bar = (
-                edges.sources[i],
-                walk.tile.new_only(z_bar * by_total * room.partials[i]),
-            )
+            source, bar = edges.sources[i], z_bar * by_total
+            bar = walk.tile.new_only(bar if rules.is_sum else bar * room.partials[i])
             by_x, *by_field = self.local.term_partials(
                 body, edges.first_place + i, room.values[source]
             )
@@ -340,16 +342,22 @@ def backprop(
         _Backprop(walk, own).run()
 
 
-def collect(job: Job, sums: Value, stride: Value, settings: Settings) -> None:
-    """Adds the parts' sums in order, and gives each parameter its own."""
-    code, buffers, lanes = job.code, job.buffers, settings.lanes
-    total, count = (
-        code.at(sums, settings.dtype),
-        _fields(Header, buffers["header"]).n_sums,
-    )
+def added_parts(
+    job: Job, sums: Value, stride: Value, count: Value, settings: Settings
+) -> Buffer:
+    """Adds the parts' sums, in order, to the first's."""
+    code, lanes, total = job.code, settings.lanes, job.code.at(sums, settings.dtype)
     with code.loop(1, job.parts) as part, code.loop(0, count, lanes) as i:
         own = code.at(sums + part * stride, settings.dtype) + i
         (total + i).store((total + i).load(lanes) + own.load(lanes))
+    return total
+
+
+def collect(job: Job, sums: Value, stride: Value, settings: Settings) -> None:
+    """Gives each parameter its sum."""
+    code, buffers = job.code, job.buffers
+    count = _fields(Header, buffers["header"]).n_sums
+    total = added_parts(job, sums, stride, count, settings)
     for body, rules in enumerate(settings.rules.bodies):
         for field in rules.edge_fields + rules.unit_fields:
             if slots := buffers.get(field_name("slots", body, field)):

@@ -201,8 +201,10 @@ class Walker:
 
         target = Target(*cpu.target) if cpu.target else host()
         lanes = (cpu.vector_bytes or target.vector_bytes) // dtype.itemsize
-        tile = cpu.tile(walk, batch, dtype.itemsize, lanes, os.process_cpu_count() or 1)
-        lanes, n_units = min(lanes, tile), len(walk.units.row)
+        n_units, cores = len(walk.units.row), os.process_cpu_count() or 1
+        work = cpu.work(n_units, len(walk.units.sources.values), batch)
+        tile = cpu.tile(walk.circuit.n_rows, work, batch, dtype.itemsize, lanes, cores)
+        lanes = min(lanes, tile)
         header = Header(
             batch, self.first, self.stop, 0, n_units, len(operands["cleared"])
         )
@@ -225,7 +227,7 @@ class Walker:
         collect = kernels.collect if pulls else None
         kernel = Kernel(write, collect, settings, _ports.source(dtype, tile, lanes))
         lines = (-(-n * dtype.itemsize // LINE) for n in (n_rows * tile, header.n_sums))
-        needs = Needs(-(-batch // tile), cpu.work(walk, batch), *lines)
+        needs = Needs(-(-batch // tile), work, *lines)
         found = launch(kernel, target, needs, operands, results)
         return found | (
             {"results": turned(found["results"])} if len(out.rows) else empty

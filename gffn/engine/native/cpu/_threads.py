@@ -34,6 +34,8 @@ class Needs(NamedTuple):
     """The lines that each thread needs."""
     sums: int
     """The lines that each part needs, for cotangents."""
+    members: int = 1
+    """Those of a population, which share each operand and result."""
 
 
 _FIELDS = """references next_worker next_job done jobs parts frame run collect counters
@@ -155,11 +157,11 @@ def _dispatch(module: ir.Module) -> None:
     code, (address, run, collect) = define(module, "dispatch", 3)
     _answer_metadata(frame := Struct.at("CallFrame", address))
     given = code.at(buffer_of(frame, "args", 0)[0], np.int32)
-    tiles, work, scratch, sums = (
+    tiles, work, scratch, sums, inner = (
         given[i].astype(np.int64) for i in range(len(Needs._fields))
     )
     members, threads = (
-        buffer_of(frame, "rets", 0)[1],
+        buffer_of(frame, "rets", 0)[1] * inner,
         Struct.new(code, _State).field("jobs"),
     )
     threads[0] = 1

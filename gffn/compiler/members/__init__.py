@@ -1,0 +1,9 @@
+"""From the graphs of a population's members to flat tables of bucketed capacity."""
+
+from . import words
+from ._capacity import Capacity as Capacity
+from ._capacity import Sizes as Sizes
+from ._tables import MemberTables as MemberTables
+from ._union import Union as Union
+
+__all__ = ["words"]

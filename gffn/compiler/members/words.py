@@ -1,0 +1,79 @@
+"""A population's tables as one array of floats that training leaves as it is.
+
+They must be a leaf, or each generation would be traced anew, and `jax.grad` refuses a
+leaf of integers. But whatever is done to all floats of a model is then done to them too.
+So each integer is a *word* of two bfloat16s, which hold 12 of its bits each and are at
+least 512. Rounding then undoes any step below 1, and any decay below a part in 512.
+Coarser changes are seen in the *canary*, whose floats are the first to give way.
+"""
+
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+
+from ...graph import offsets
+from ._capacity import Capacity
+
+DTYPE = np.dtype(jnp.bfloat16)
+HALF = 12
+LIMIT = 1 << 2 * HALF
+_MASK = (1 << HALF) - 1
+_LEAST = 0x4400
+"""The bits of 512."""
+CANARY = np.tile([0, LIMIT - 1], 8)
+SPILL = 16
+"""The words past its end that a vector may read of a table."""
+
+
+class Sections(NamedTuple):
+    """The tables in their order, or their lengths, or where they start.
+
+    A member's rows are the inputs and then its units, each after all that it reads.
+    """
+
+    canary: Any
+    first_units: Any
+    """Where each member's units start, and then where the last one's end."""
+    live_units: Any
+    """How many of them its outputs depend on. These come first."""
+    exits: Any
+    """For each member, the rows of its outputs."""
+    first_edges: Any
+    """Where each unit's edges start, and then where the last one's end."""
+    kinds: Any
+    """For each unit its family, and above that by `HALF` bits its transfer function."""
+    levels: Any
+    sources: Any
+    """For each edge, its source's row."""
+
+
+def lengths(capacity: Capacity) -> Sections:
+    members, (units, edges, *_) = capacity.n_members, capacity.sizes
+    by_member = members + 1, members, members * capacity.n_outputs
+    return Sections(len(CANARY), *by_member, units + 1, units, units, edges + SPILL)
+
+
+def starts(capacity: Capacity) -> Sections:
+    return Sections(*offsets(lengths(capacity))[:-1].tolist())
+
+
+def encoded(numbers: np.ndarray) -> np.ndarray:
+    """The last axis doubles in length."""
+    numbers = numbers.astype(np.int32, copy=False)
+    bits = (numbers & _MASK) | (numbers >> HALF << 16)
+    bits += _LEAST << 16 | _LEAST
+    return bits.view(DTYPE)
+
+
+def decoded[Bits](bits: Bits) -> Bits:
+    """Words from 32-bit integers, of any library. Whatever these are, they stay below
+    `LIMIT`.
+    """
+    own: Any = bits
+    return ((own - _LEAST) & _MASK) | ((((own >> 16) - _LEAST) & _MASK) << HALF)
+
+
+def halves[Word](word: Word) -> tuple[Word, Word]:
+    own: Any = word
+    return own & _MASK, own >> HALF
