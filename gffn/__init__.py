@@ -47,6 +47,7 @@ from .neurons import Transfer as Transfer
 from .neurons import VectorThreshold as VectorThreshold
 from .neurons import Wavelet as Wavelet
 from .population import Population as Population
+lazy from .io import from_genomes as from_genomes
 lazy from .io import from_networkx as from_networkx
 lazy from .io import load as load
 lazy from .io import read_edges as read_edges
@@ -54,6 +55,7 @@ lazy from .io import read_neat as read_neat
 lazy from .io import read_wann as read_wann
 lazy from .io import save as save
 lazy from .io import to_networkx as to_networkx
+lazy from .io import write_genomes as write_genomes
 lazy from .io import write_neat as write_neat
 lazy from .train import FitResult as FitResult
 lazy from .train import History as History

@@ -1,6 +1,8 @@
 """Files: edge lists, NetworkX, evolved networks, saved models."""
 
 from ._from_networkx import from_networkx as from_networkx
+from ._genomes import from_genomes as from_genomes
+from ._genomes import write_genomes as write_genomes
 from ._read_edges import FORMATS as FORMATS
 from ._read_edges import read_edges as read_edges
 from ._read_neat import read_neat as read_neat

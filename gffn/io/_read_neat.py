@@ -158,7 +158,7 @@ def _is_custom(function: Function, known: Mapping[str, object] = REDUCTIONS) -> 
     return function.custom or function.name not in known
 
 
-def _supplied(
+def supplied(
     role: str, name: str, custom: Mapping[str, Callable], size: int
 ) -> NamedFunction:
     if name not in custom:
@@ -183,11 +183,11 @@ def _neuron(
     custom: Mapping[str, Callable],
 ) -> AbstractNeuron:
     if _is_custom(activation, NEAT_TRANSFERS):
-        transfer = _supplied("activation", activation.name, custom, 1)
+        transfer = supplied("activation", activation.name, custom, 1)
     else:
         transfer = NEAT_TRANSFERS[activation.name]
     if not _is_custom(aggregation):
         return NeatNeuron(transfer, aggregation.name)
-    function = _supplied("aggregation", aggregation.name, custom, fan_in)
+    function = supplied("aggregation", aggregation.name, custom, fan_in)
     arrays = np.zeros(fan_in), np.zeros(()), np.zeros(())
     return AutodiffNeuron(CustomAggregation(*arrays, function, transfer))

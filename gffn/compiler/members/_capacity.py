@@ -27,7 +27,9 @@ def _roomy(sizes: Sizes, n_members: int) -> Sizes:
     """Powers of two with room to grow. Maxima vary more than totals, and cost less."""
     least = Sizes(8 * n_members, 16 * n_members, 32, 64, 8, 16)
     wanted = [n + n // 4 for n in sizes[:2]] + [n + n // 2 for n in sizes[2:]]
-    return Sizes(*(1 << (n - 1).bit_length() for n in map(max, wanted, least, strict=True)))
+    return Sizes(
+        *(1 << (n - 1).bit_length() for n in map(max, wanted, least, strict=True))
+    )
 
 
 def _title(kind: Family | TransferGroup | None) -> str:

@@ -105,6 +105,7 @@ class NativeSweeps:
             stage=stage,
             derivatives=n_rows * sweep.recomputes,
             total_bars=0,
+            marks=0,
         )
         *starts, total = offsets(lengths)
         return checked("rows", starts, np.inf), int(total)
