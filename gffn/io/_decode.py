@@ -44,13 +44,35 @@ def as_shape(shape: Json, what: str = "units", least: int = 1) -> Shape:
     return tuple(shape)
 
 
+type Member = tuple[Blueprint, Callable[[], Structure]]
+"""A structure takes memory for each parameter, so it waits until these are counted."""
+
+
 class Decoder:
     """`fetch` undoes the encoder's `store`."""
 
     def __init__(self, fetch: Callable[[Json], np.ndarray], custom: Mapping[str, Any]):
         self.fetch, self.custom = fetch, custom
 
-    def blueprint(self, described: Json) -> Blueprint:
+    def population(self, described: Json) -> tuple[list[Member], tuple[Any, ...]]:
+        """The members and their labels."""
+        labels, networks, neurons = (
+            entry(described, key, list, "the population")
+            for key in ("labels", "networks", "neurons")
+        )
+        if not labels:
+            raise ValueError("Its population has no members.")
+        kinds = dict(enumerate(map(self._kind, neurons)))
+        members = [self.member(own, kinds.__getitem__) for own in networks]
+        places = self._indices(described, "network_of", len(networks), len(labels))
+        hash(labels := (*map(self.value, labels),))
+        return [*map(members.__getitem__, places)], labels
+
+    def member(self, described: Json, kind_of: Callable | None = None) -> Member:
+        blueprint = self.blueprint(described, kind_of)
+        return blueprint, functools.cache(lambda: self.structure(described, blueprint))
+
+    def blueprint(self, described: Json, kind_of: Callable | None = None) -> Blueprint:
         inputs, nodes, shapes, neurons = (
             entry(described, key, list, "a network")
             for key in ("inputs", "nodes", "input_shapes", "neurons")
@@ -77,7 +99,10 @@ class Decoder:
             dropout = self.fetch(described["dropout"]).astype(float)
         if dropout.shape != (len(names),) or not ((dropout >= 0) & (dropout < 1)).all():
             raise ValueError("Its 'dropout' must have one rate below 1 for each name.")
-        kinds, shapes = [*map(self._kind, neurons)], tuple(map(as_shape, shapes))
+        kinds, shapes = (
+            [*map(kind_of or self._kind, neurons)],
+            tuple(map(as_shape, shapes)),
+        )
         neuron_of = self._indices(described, "neuron_of", len(neurons), len(nodes))
         blueprint = declare(
             Declaration(graph, shapes, kinds, neuron_of, dropout)

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from enum import Enum
 from typing import Any
 
@@ -11,7 +11,7 @@ import jax
 import numpy as np
 
 from ..compiler import Blueprint, Family, Kind
-from ..graph import Name
+from ..graph import Name, distinct
 from ..neurons import evolve
 from ..parameters import Structure
 from ._vocabulary import built_ins, has_fields, identity_of, name_of
@@ -36,6 +36,7 @@ class Encoder:
         self._node: Name = ""
         self._references: dict[object, dict[str, str]] = {}
         self._alive: list[object] = []
+        self._edgewise: dict[Kind, Json] = {}
         for name, value in built_ins().items():
             self._references.setdefault(identity_of(value), {"builtin": name})
 
@@ -68,6 +69,8 @@ class Encoder:
         kind, self._node = blueprint.kind_at(vertex), blueprint.graph.names[vertex]
         if isinstance(kind, Blueprint):
             return {"network": self.blueprint(kind)}
+        if kind in self._edgewise:
+            return self._edgewise[kind]
         nothing = np.broadcast_to(np.float32(0), kind.n_params(0))
         neuron = kind.neuron(
             nothing, 0, lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype)
@@ -78,7 +81,26 @@ class Encoder:
         else:
             sources = blueprint.graph.sources[vertex].tolist()
             described["input_shapes"] = [*map(blueprint.shape_at, sources)]
-        return {"neuron": self.value(neuron), **described}
+        described = {"neuron": self.value(neuron), **described}
+        if isinstance(kind.body, Family):
+            self._edgewise[kind] = described
+        return described
+
+    def population(self, structures: Sequence[Structure], labels: Sequence) -> Json:
+        """Equal members are described once, and so is each neuron of them all."""
+        structures, network_of = distinct(structures)
+        networks, neurons = [*map(self.structure, structures)], {}
+        for network in networks:
+            network["neurons"] = [
+                neurons.setdefault(id(own), (len(neurons), own))[0]
+                for own in network["neurons"]
+            ]
+        return {
+            "labels": [*map(self.value, labels)],
+            "networks": networks,
+            "network_of": self._indices(network_of),
+            "neurons": [own for _, own in neurons.values()],
+        }
 
     def _indices(self, array: np.ndarray) -> Json:
         return self.store(array.astype("<i4"))  # the limits keep them below 2^31

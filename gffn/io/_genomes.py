@@ -233,7 +233,9 @@ def write_genomes(genomes: Any, population: Population) -> None:
     genes = []
     for member, (label, genome) in enumerate(by_label.items()):
         with blaming_member(label):
-            genes += _in_full_order(genome, *roster.structures.wiring(member))
+            genes += _in_full_order(
+                genome, *roster.structures.wiring(member), population.in_size
+            )
     values = np.asarray(roster.full(population.leaves(), population.dtype), float)
     if len(odd := np.flatnonzero(~np.isfinite(values))):
         members = np.unique(np.searchsorted(roster.param_starts, odd, "right") - 1)
@@ -247,7 +249,9 @@ def write_genomes(genomes: Any, population: Population) -> None:
             setattr(gene, name, value)
 
 
-def _in_full_order(genome: Any, names: Sequence[Any], sources: Ragged) -> list[tuple]:
+def _in_full_order(
+    genome: Any, names: Sequence[Any], sources: Ragged, n_inputs: int
+) -> list[tuple]:
     """The gene and the attribute of each entry of the full vector."""
     links = {key: own for key, own in genome.connections.items() if own.enabled}
     starts, reads = (
@@ -256,11 +260,10 @@ def _in_full_order(genome: Any, names: Sequence[Any], sources: Ragged) -> list[t
     )
     genes = []
     try:
-        for vertex, name in enumerate(names):
-            if name in genome.nodes or not (isinstance(name, int) and name < 0):
-                own = reads[starts[vertex] : starts[vertex + 1]]
-                genes += [(links.pop((source, name)), "weight") for source in own]
-                genes += (genome.nodes[name], "bias"), (genome.nodes[name], "response")
+        for vertex, name in enumerate(names[n_inputs:], n_inputs):
+            own = reads[starts[vertex] : starts[vertex + 1]]
+            genes += [(links.pop((source, name)), "weight") for source in own]
+            genes += (genome.nodes[name], "bias"), (genome.nodes[name], "response")
     except KeyError as error:
         raise ValueError(
             f"Its genome lacks the node or the enabled link {error}."

@@ -68,6 +68,10 @@ class Population(AbstractCopyable):
         return evolve(object.__new__(cls), **_fields(roster, leaves))
 
     @classmethod
+    def labelled(cls, networks: Sequence[Network], labels: Iterable[Hashable]) -> Self:
+        return cls.of(*from_networks(networks, (*labels,)))
+
+    @classmethod
     def from_edges(
         cls,
         table: Any,
@@ -135,8 +139,8 @@ class Population(AbstractCopyable):
             ]
             if not len(chosen):
                 raise ValueError("A population needs at least one member.")
-            labels = tuple(self.labels[own] for own in chosen)
-            return self.of(*from_networks([self[own] for own in chosen], labels))
+            labels = map(self.labels.__getitem__, chosen)
+            return self.labelled([self[own] for own in chosen], labels)
         if not -len(self) <= (number := operator.index(index)) < len(self):
             raise IndexError(f"There is no member {number} among {len(self):,}.")
         return Network.of_expanded(
