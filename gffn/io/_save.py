@@ -52,7 +52,7 @@ def save(path: PathLike, net: Network | Population) -> None:
 
 def load(
     path: PathLike, custom: Custom = None, *, dtype: DTypeLike | None = None
-) -> Any:
+) -> Network | Population:
     """Reads what `save` wrote, bit for bit. It imports nothing that the file names.
 
     **Arguments:**
