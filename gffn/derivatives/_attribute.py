@@ -17,9 +17,7 @@ from ..engine import (
     Point,
     Route,
     direct,
-    evaluate,
     knock_out,
-    linearise,
     route,
     with_baseline,
 )
@@ -167,19 +165,13 @@ def _mean(function: Callable[[Array], Shares], baselines: Baselines) -> Shares:
     return sum_chunks(weighted, 1, baselines, jnp.ones((len(baselines), 1)))
 
 
-def _multipliers(own: Route, point: Point) -> Shares:
+def _backprop(own: Route, point: Point) -> Shares:
     return run(Backprop([own], 0.0), own.exits, point, None).array
 
 
 def _deeplift(own: Route, point: Point, baselines: Baselines) -> Shares:
-    nodes = route(own.blueprint, own.entries[point.x.shape[1] :])
-
-    def values(xs: Array) -> Array:
-        return jnp.concatenate([xs, evaluate(nodes, point._replace(x=xs))], 1)
-
     def against(xs: Array, baseline: Array) -> Shares:
-        multipliers = _multipliers(*with_baseline(own, point._replace(x=xs), baseline))
-        return multipliers * (values(xs) - values(baseline[None]))[:, None]
+        return _backprop(*with_baseline(own, point._replace(x=xs), baseline))
 
     if 0 < len(point.x) < len(baselines):
         # A secant is the same from either end, so the longer list can be the batch.
@@ -199,9 +191,9 @@ def _integrated_gradients(
 
     def integrand(time: Array, path: Array) -> Shares:
         x_dot = xs - baselines[path]
-        _, here = linearise(along, point._replace(x=baselines[path] + time * x_dot))
+        here = point._replace(x=baselines[path] + time * x_dot)
         dots = jnp.concatenate([x_dot, direct(along, here, [], x_dot)], 1)
-        return _multipliers(own, here) * dots[:, None]
+        return _backprop(own, here) * dots[:, None]
 
     def weighted(stops: tuple[Array, Array], weights: Array) -> Shares:
         return (weights[..., None, None] * jax.vmap(integrand)(*stops)).sum(0)

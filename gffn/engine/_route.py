@@ -25,7 +25,8 @@ class Route:
     """Keeps each node's derivative from its neighbours, which leaves dN_w alone."""
     has_baseline: bool = False
     """Whether the point has a baseline's inputs as one more column. Back-propagation
-    then takes secants from there, in place of derivatives by the rows.
+    is then DeepLIFT: it takes secants from there in place of slopes, and multiplies each
+    entry's cotangent by its difference from there.
     """
 
     @cached_property
@@ -58,6 +59,8 @@ class Route:
     @cached_property
     def visited(self) -> Bool[np.ndarray, " atoms"]:
         """Those that also depend on an entry or a column: all others are zero by Property 2."""
+        if self.has_baseline:
+            return self.needed
         owns = np.zeros_like(self.needed)
         for column in self.columns:
             owns[self.circuit.columns[column].atoms] = True

@@ -223,7 +223,7 @@ def backprop(
         entries, exits = Port(route.entries, True), Port(route.exits, True)
         walker = _walker(plan[0], device, point, frame)
         found, entry_bars = walker.backprop(
-            exits, exit_bars, route.columns, entries, route.local
+            exits, exit_bars, route.columns, entries, route.local, route.has_baseline
         )
         return [
             found.get(c, jnp.zeros_like(point.columns[c])) for c in route.columns
@@ -241,8 +241,11 @@ def backprop(
         else:
             gpu.backprop(stage, frame, device, to_inputs)
     bars = [column.array() for column in frame.d_params.values()]
-    if frame.d_entries is None:
-        return bars, frame.d_values.read(route.entries)
-    inputs = route.entries[is_input]
-    frame.d_entries.set(inputs, frame.d_values.read(inputs))
-    return bars, frame.d_entries.read(route.entries)
+    if frame.d_entries is not None:
+        inputs = route.entries[is_input]
+        frame.d_entries.set(inputs, frame.d_values.read(inputs))
+    entry_bars = (frame.d_entries or frame.d_values).read(route.entries)
+    if frame.baseline is not None:
+        here, there = frame.values, frame.baseline.values
+        entry_bars *= here.read(route.entries) - there.read(route.entries)
+    return bars, entry_bars

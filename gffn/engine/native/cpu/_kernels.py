@@ -326,6 +326,10 @@ class _Backprop:
                 room.derivatives[row] = x_bar
             self.sums.flush_if_full()
         self.sums.flush(self.sums.staged.value)
+        if table := walk.buffers.get("share rows"):
+            with walk.code.loop(0, table[0]) as i:
+                row, there = table[i + 2], walk.buffers["baseline values"]
+                room.derivatives[row] *= room.values[row] - there[row]
         walk.move("give", "results", room.derivatives)
 
 

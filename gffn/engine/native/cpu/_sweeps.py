@@ -119,7 +119,9 @@ class Walker:
         wanted: tuple[int, ...],
         entries: Port,
         local: bool,
+        gives_shares: bool = False,
     ) -> tuple[dict[int, Array], Array]:
+        """Shares are for a walk that is all there is; see `Route.has_baseline`."""
         walk, outer = self.walk, self._not_computed(entries.rows)
         sweep, operands = self._derivative(exits, seeds, local)
         sweep = sweep._replace(
@@ -128,6 +130,11 @@ class Walker:
         pulls = self._kept((wanted, sweep), lambda: tables.pulls(walk, wanted, sweep))
         operands |= tables.seed_tables(walk, np.append(exits.rows, pulls.pushed), outer)
         operands |= {"visits": pulls.visits, "stops": pulls.stops, "pulls": pulls.pulls}
+        if gives_shares:  # any other entry has the cotangent 0, and no value
+            rows = entries.rows[
+                walk.computes[entries.rows] | (entries.rows < len(self.x))
+            ]
+            operands["share rows"] = tables.port_table(walk, rows, False)
         names, results = {}, {}
         for body, field, c in walk.columns:
             if c in wanted:
@@ -220,7 +227,7 @@ class Walker:
         )
         operands |= {"header": checked("counts", header, np.inf), "room": room}
         operands |= self._point(
-            out.rows if is_forward or sweep.knocks_out else out.rows[:0]
+            out.rows if is_forward or self.baseline else out.rows[:0]
         )
 
         settings = kernels.Settings(rules_of(walk, dtype), sweep, dtype, tile, lanes)
