@@ -320,7 +320,7 @@ HUGE = npy(np.zeros(1000)).replace(b"(1000,), }       ", b"(10000000000,), }")
 @pytest.mark.parametrize(
     ("change", "options", "cause"),
     [
-        (lambda m, f: m.update(version=2), {"sign": False}, "version is 2.*newer gffn"),
+        (lambda m, f: m.update(version=3), {"sign": False}, "version is 3.*newer gffn"),
         (lambda m, f: m["network"]["nodes"].reverse(), {"sign": False}, "altered"),
         (
             lambda m, f: f.update({"values.npy": npy(np.ones(13))}),

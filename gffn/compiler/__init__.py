@@ -1,5 +1,6 @@
 """From a declared graph to a plan: inline, lay out, group and schedule, in NumPy."""
 
+from ._atoms import Atoms as Atoms
 from ._blocks import find_blocks as find_blocks
 from ._blueprint import Blueprint as Blueprint
 from ._circuit import Circuit as Circuit
@@ -7,7 +8,6 @@ from ._circuit import Column as Column
 from ._circuit import TransferGroup as TransferGroup
 from ._devices import DEVICES as DEVICES
 from ._devices import Device as Device
-from ._inline import Atoms as Atoms
 from ._kinds import Classified as Classified
 from ._kinds import Family as Family
 from ._kinds import General as General

@@ -8,8 +8,17 @@ from typing import Any
 import numpy as np
 from jaxtyping import Float
 
-from ..graph import Graph, Indices, Ragged, check_limit, digest, distinct, offsets
-from ..neurons import Shape
+from ..graph import (
+    Graph,
+    Indices,
+    Ragged,
+    check_limit,
+    digest,
+    distinct,
+    offsets,
+    ranges,
+)
+from ..neurons import NORM_STARTS, STATISTICS, Norm, Shape
 from ._kinds import Kind
 
 
@@ -24,6 +33,8 @@ class Blueprint:
     kind_of: Indices
     """For each node, its place in `kinds`."""
     dropout: Float[np.ndarray, " vertices"]
+    norms: frozendict[int, Norm] = frozendict()
+    """Those of the normalised vertices, in order."""
     compiled: dict[object, Any] = field(default_factory=dict, init=False)
     """What the passes have made of this blueprint so far."""
 
@@ -45,6 +56,8 @@ class Blueprint:
             "connections between units": self.fan_in.sum(dtype=float),
             "parameters": self.node_params.sum(dtype=float),
         }
+        for what in ("nodes", "units", "connections between units"):
+            totals[what] += sizes[self.normalised].sum()
         depth = 0.0
         for kind, uses in zip(self.kinds, np.bincount(self.kind_of), strict=True):
             if isinstance(kind, Blueprint):
@@ -58,7 +71,7 @@ class Blueprint:
         own = digest(
             self.graph.fingerprint, self.input_shapes, self.kind_of, self.dropout
         )
-        return own, self.kinds
+        return own, (self.kinds, self.norms)
 
     def __hash__(self) -> int:
         return hash(self._key[0])
@@ -97,11 +110,22 @@ class Blueprint:
         return sources.sum(self.sizes[sources.values])
 
     @cached_property
-    def node_params(self) -> Indices:
-        """For each vertex, its number of parameters, tied and frozen ones included."""
+    def normalised(self) -> Indices:
+        return np.fromiter(self.norms, np.int64)
+
+    @cached_property
+    def neuron_params(self) -> Indices:
+        """For each vertex, its neuron's number of parameters, tied and frozen included."""
         counts = np.zeros_like(self.sizes)
         for kind, vertices in self.by_kind():
             counts[vertices] = kind.n_params(self.fan_in[vertices])
+        return counts
+
+    @cached_property
+    def node_params(self) -> Indices:
+        """After its neuron's, a normalised node has `NORM_STARTS` for unit after unit."""
+        counts = self.neuron_params.copy()
+        counts[self.normalised] += len(NORM_STARTS) * self.sizes[self.normalised]
         return counts
 
     @cached_property
@@ -109,10 +133,34 @@ class Blueprint:
         """Where each vertex starts in the full vector, which omits no parameter."""
         return offsets(self.node_params)
 
+    def neuron_entries(self, vertices: Indices) -> Indices:
+        return ranges(self.param_starts[vertices], self.neuron_params[vertices])
+
+    def norm_entries(self, vertices: Indices) -> Indices:
+        """Those of normalised vertices, with a row for each unit."""
+        counts = len(NORM_STARTS) * self.sizes[vertices]
+        entries = ranges(self.param_starts[vertices + 1] - counts, counts)
+        return entries.reshape(-1, len(NORM_STARTS))
+
+    @cached_property
+    def all_norm_entries(self) -> Indices:
+        """Likewise for all normalised units, nested ones included."""
+        found = [self.norm_entries(self.normalised)]
+        for kind, vertices in self.by_kind():
+            if isinstance(kind, Blueprint):
+                own = self.param_starts[vertices, None, None] + kind.all_norm_entries
+                found.append(own.reshape(-1, len(NORM_STARTS)))
+        return np.concatenate(found)
+
+    @property
+    def statistics(self) -> Indices:
+        """The entries of the running means and variances."""
+        return self.all_norm_entries[:, -len(STATISTICS) :].ravel()
+
     @cached_property
     def frozen(self) -> Indices:
-        """The entries of the full vector that are frozen in a network inside a neuron."""
-        found = [np.zeros(0, int)]
+        """Those, and the entries that are frozen in a network inside a neuron."""
+        found, ends = [self.statistics], self.param_starts[:-1] + self.neuron_params
         for kind, vertices in self.by_kind():
             if isinstance(kind, Blueprint):
                 from_end = kind.frozen - kind.n_params()
@@ -120,16 +168,19 @@ class Blueprint:
                 body, transfer = kind.body.skeleton, kind.transfer
                 from_end = np.append(body.frozen - body.n_params, transfer.frozen)
                 from_end -= transfer.n_params
-            found.append((self.param_starts[vertices + 1, None] + from_end).ravel())
+            found.append((ends[vertices, None] + from_end).ravel())
         return np.concatenate(found)
 
-    def without_dropout(self) -> Blueprint:
-        kinds, place = distinct(kind.without_dropout() for kind in self.kinds)
+    def for_inference(self) -> Blueprint:
+        kinds, place = distinct(kind.for_inference() for kind in self.kinds)
         return replace(
             self,
             kinds=(*kinds,),
             kind_of=place[self.kind_of],
             dropout=np.zeros_like(self.dropout),
+            norms=frozendict(
+                (v, replace(norm, momentum=None)) for v, norm in self.norms.items()
+            ),
         )
 
     def by_kind(self) -> list[tuple[Kind | Blueprint, Indices]]:

@@ -10,8 +10,8 @@ import numpy as np
 from jaxtyping import Bool
 
 from ..graph import Indices, Ragged, depths, distinct, offsets, ranges, reachable
-from ..neurons import Shape, Transfer
-from ._inline import Atoms
+from ..neurons import STATISTICS, BatchNorm, Shape, Transfer, takes_batch
+from ._atoms import Atoms
 from ._kinds import Body, Family
 from ._layout import Layout, Scope, fields_of
 from ._skeleton import Skeleton
@@ -141,6 +141,21 @@ class Circuit:
         """The body, if it is edge-wise."""
         body = self.bodies[number]
         return body if isinstance(body, Family) else None
+
+    @cached_property
+    def batch_norms(self) -> dict[int, BatchNorm]:
+        """The bodies that take their statistics from the batch in `on_batch`."""
+        return {
+            number: body.neuron
+            for number, body in enumerate(self.bodies)
+            if isinstance(body, Family) and takes_batch(body.neuron)
+        }
+
+    @property
+    def statistics(self) -> tuple[int, ...]:
+        """The columns of their running means and variances."""
+        own = [self.body_columns[number] for number in self.batch_norms]
+        return tuple(columns[field] for columns in own for field in STATISTICS)
 
     @cached_property
     def pairings(self) -> list[tuple[int, int]]:

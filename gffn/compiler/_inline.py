@@ -1,52 +1,17 @@
-"""Flattens a blueprint, nested networks included, into atoms that read rows.
+"""Flattens a blueprint, nested networks included, into atoms that read rows."""
 
-A row is one unit: one number for each example. An atom is a neuron that is not itself
-a network.
-"""
-
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Float
 
 from ..graph import Indices, Ragged, offsets, ranges
 from ..neurons import AutodiffNeuron, Concatenate
+from ._atoms import Atoms
 from ._blueprint import Blueprint
 from ._kinds import General, Kind, classify
-
-
-@dataclass(frozen=True, eq=False)
-class Atoms:
-    """Atoms in the order of the flat vector. The inputs' rows come first, then theirs."""
-
-    n_input_rows: int
-    kinds: list[Kind]
-    kind_of: Indices
-    sources: Ragged
-    """For each atom, the rows that it reads."""
-    vertex_of: Indices
-    """For each atom, the node of the outermost graph that it is part of."""
-    ports: Ragged
-    """For each vertex of the outermost graph, the rows of its output."""
-    exits: Indices
-    """The rows of the network's output."""
-    dropout: Float[np.ndarray, " rows"]
-
-    @staticmethod
-    def plain(
-        n_inputs: int,
-        kinds: list[Kind],
-        kind_of: Indices,
-        sources: Ragged,
-        exits: Indices,
-    ) -> Atoms:
-        """Atoms that belong to no graph, and have no dropout."""
-        n_rows = n_inputs + np.bincount(kind_of) @ [kind.size for kind in kinds]
-        vertices, ports = np.zeros_like(kind_of), Ragged.of_lengths([], [])
-        own = sources, vertices, ports, exits, np.zeros(n_rows)
-        return Atoms(n_inputs, kinds, kind_of, *own)
+from ._normalise import normalised
 
 
 def inline(blueprint: Blueprint) -> Atoms:
@@ -73,7 +38,6 @@ def inline(blueprint: Blueprint) -> Atoms:
         ports[vertex][:] = first_row[vertex] + inner.exits - inner.n_input_rows
         own = slice(first_row[vertex], first_row[vertex + 1])
         keep[own] = 1 - inner.dropout[inner.n_input_rows :]
-    keep[ports.values] *= 1 - np.repeat(blueprint.dropout, sizes)
     reads = graph.sources.expand(ports)
 
     numbers: dict[Kind, int] = {}
@@ -96,7 +60,7 @@ def inline(blueprint: Blueprint) -> Atoms:
         parts.append((np.full(len(kinds), vertex), kinds, sources))
     vertices, kinds, sources = zip(*parts, strict=True)
     order = np.argsort(np.concatenate(vertices), kind="stable")
-    return Atoms(
+    atoms = Atoms(
         n_input_rows=blueprint.input_size,
         kinds=[*numbers],
         kind_of=np.concatenate(kinds)[order],
@@ -106,6 +70,10 @@ def inline(blueprint: Blueprint) -> Atoms:
         exits=ports.take(graph.output_indices).values,
         dropout=1 - keep,
     )
+    atoms = normalised(atoms, blueprint) if blueprint.norms else atoms
+    keep = 1 - atoms.dropout
+    keep[atoms.ports.values] *= 1 - np.repeat(blueprint.dropout, sizes)
+    return replace(atoms, dropout=1 - keep)
 
 
 def _noisy(kind: Kind) -> Atoms:

@@ -137,7 +137,7 @@ class Kind:
         neuron = self.body.skeleton.build()
         return dropout_in(neuron if isinstance(neuron, AutodiffNeuron) else None)
 
-    def without_dropout(self) -> Kind:
+    def for_inference(self) -> Kind:
         if not len(self.dropout):
             return self
         slots = self.body.skeleton.slots

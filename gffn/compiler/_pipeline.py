@@ -15,7 +15,8 @@ def circuit_of(blueprint: Blueprint) -> Circuit:
     """Inlines nested networks, finds the levels, and lays out rows and columns."""
     if "circuit" not in blueprint.compiled:
         atoms = inline(blueprint)
-        if any(isinstance(k, Blueprint) or len(k.dropout) for k in blueprint.kinds):
+        nests = (isinstance(k, Blueprint) or len(k.dropout) for k in blueprint.kinds)
+        if blueprint.norms or any(nests):
             level = levels(atoms)
         else:
             level = blueprint.graph.layer_of[atoms.vertex_of] - 1

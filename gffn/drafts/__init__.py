@@ -1,5 +1,6 @@
 """From a declaration or an edit to a structure and its first values."""
 
+from ._batch_norm import with_batch_norm as with_batch_norm
 from ._correspondence import correspondence as correspondence
 from ._declare import Declaration as Declaration
 from ._declare import Draft as Draft

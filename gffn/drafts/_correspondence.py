@@ -3,9 +3,9 @@
 import numpy as np
 
 from ..compiler import Blueprint, General, Kind
-from ..graph import Indices, ranges
+from ..graph import Indices, Ragged, offsets, ranges
 from ..neurons import AbstractGeneralNeuron, follow
-from ..parameters import Entries, family_of, join, node_entries
+from ..parameters import Entries, family_of, join
 from ._lineage import Lineage
 
 
@@ -62,14 +62,42 @@ def correspondence(
             before = before.reshape(size.item(), width_before.item(), -1)
             moved = follow(before.mT, lineage.moved[sources[edge].item()]).mT
             source[now.of_edges(edge, field).values] = moved.ravel()
-    # Whatever is not in a unit's row has a fixed length, and lies at the node's end.
-    rest = new.node_params[kept] - new.sizes[kept] * now.row_length[kept]
-    source[ranges(new.param_starts[kept + 1] - rest, rest)] = ranges(
-        old.param_starts[origin[kept] + 1] - rest, rest
+    # Whatever is not in a unit's row has a fixed length, and lies at the neuron's end.
+    rest = new.neuron_params[kept] - new.sizes[kept] * now.row_length[kept]
+    ends, old_ends = (own.param_starts[:-1] + own.neuron_params for own in (new, old))
+    source[ranges(ends[kept] - rest, rest)] = ranges(
+        old_ends[origin[kept]] - rest, rest
     )
     for vertex, inputs in general.items():
         _follow_inputs(source, old, new, int(origin[vertex]), vertex, inputs)
+    entries, before = norm_correspondence(old, new, origin, lineage.moved)
+    source[entries] = before
     return source
+
+
+def norm_correspondence(
+    old: Blueprint, new: Blueprint, origin: Indices, moved: dict[int, Indices]
+) -> tuple[Indices, Indices]:
+    """The new and the old entries of the units that stay normalised in the same position.
+
+    `moved` is as in `Lineage`.
+    """
+    stays = [
+        vertex
+        for vertex, norm in new.norms.items()
+        if (was := old.norms.get(origin[vertex])) and was.position == norm.position
+    ]
+    vertices = np.array(stays, int)
+    sizes, old_sizes = new.sizes[vertices], old.sizes[origin[vertices]]
+    units = Ragged.of_lengths(sizes, ranges(0, sizes))
+    for place in np.flatnonzero(np.isin(vertices, [*moved])):
+        units[place][:] = moved[stays[place]]
+    is_old = (units.values >= 0) & (units.values < old_sizes[units.owners])
+    before = (offsets(old_sizes)[units.owners] + units.values)[is_old]
+    return (
+        new.norm_entries(vertices)[is_old].ravel(),
+        old.norm_entries(origin[vertices])[before].ravel(),
+    )
 
 
 def _follow_inputs(
@@ -86,7 +114,7 @@ def _follow_inputs(
         return
     if (was.name, was.transfer) != (now.name, now.transfer):
         return
-    labels, fan_in = node_entries(old, np.array([before])), int(old.fan_in[before])
+    labels, fan_in = old.neuron_entries(np.array([before])), int(old.fan_in[before])
     neuron = was.neuron(labels, fan_in)
     if not isinstance(neuron, AbstractGeneralNeuron) or not isinstance(
         now.body, General
@@ -97,5 +125,5 @@ def _follow_inputs(
     slots = now.body.skeleton.slots
     if {name: a.shape for name, a in body.items()} == dict(slots):
         arrays = [*(body[slot.name] for slot in slots), *transfer]
-        own = node_entries(new, np.array([vertex]))
+        own = new.neuron_entries(np.array([vertex]))
         source[own] = join(arrays, np.int64)

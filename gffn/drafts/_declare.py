@@ -16,8 +16,10 @@ from ..compiler import Blueprint, Classified, Kind, check_shape, classify
 from ..graph import Graph, Indices, Name, Ragged, check_limit, components, distinct
 from ..intake import as_dtype
 from ..neurons import (
+    NORM_STARTS,
     AbstractEdgewiseNeuron,
     AbstractNeuron,
+    Norm,
     Shape,
     Transfer,
     WrongRuleError,
@@ -38,6 +40,7 @@ class Declaration(NamedTuple):
     neuron_of: Indices
     """For each node, its place in `neurons`."""
     dropout: np.ndarray | None = None
+    norms: frozendict[int, Norm] = frozendict()
 
 
 @dataclass
@@ -72,16 +75,18 @@ class Draft:
 
     def _given(self, structure: Structure, dtype: np.dtype) -> tuple[list, list]:
         """The columns, and which of their entries have been given."""
-        if not self.positions:
+        norms = self.blueprint.all_norm_entries
+        if not self.positions and not len(norms):
             sizes = [column.size for column in structure.circuit.columns]
             return [np.zeros(n, dtype) for n in sizes], [
                 np.zeros(n, bool) for n in sizes
             ]
         owners = structure.owners()
-        positions = owners[np.concatenate(self.positions)]
+        positions = owners[np.concatenate([norms.ravel(), *self.positions])]
         source = np.zeros(len(owners), int)
         np.maximum.at(source, positions, 1 + np.arange(len(positions)))
-        values = join([np.zeros(1), *self.values], dtype)
+        starts = np.tile([*NORM_STARTS.values()], len(norms))
+        values = join([np.zeros(1), starts, *self.values], dtype)
         sources = structure.to_columns(source[owners])
         return [take(values, own) for own in sources], [own > 0 for own in sources]
 
@@ -147,7 +152,7 @@ def kind_of_item(
 
 def _resolve(declaration: Declaration) -> tuple[list, Indices]:
     """Classifies the neurons. Python loops over nodes only where shapes must flow."""
-    graph, input_shapes, neurons, neuron_of, _ = declaration
+    graph, input_shapes, neurons, neuron_of, *_ = declaration
     used, first = np.unique(neuron_of, return_index=True)
     resolved, pending, place = [], {}, np.full(len(neurons), -1)
     for number, node in zip(used.tolist(), first.tolist(), strict=True):
@@ -194,8 +199,10 @@ def declare(declaration: Declaration) -> Draft:
         if declaration.dropout is None
         else declaration.dropout
     )
-    shapes = declaration.input_shapes
-    draft = Draft(Blueprint(graph, shapes, (*kinds,), kind_of[resolved_of], dropout))
+    shapes, kind_of = declaration.input_shapes, kind_of[resolved_of]
+    draft = Draft(
+        Blueprint(graph, shapes, (*kinds,), kind_of, dropout, declaration.norms)
+    )
 
     users = Ragged.grouped(resolved_of, graph.n_inputs + np.arange(len(resolved_of)), 0)
     for number, item in enumerate(resolved):
@@ -224,14 +231,14 @@ def refill(blueprint: Blueprint, vertex: int, neuron: Neuron) -> Draft | None:
     ):
         return None
     _carry(draft, item, vertex)
-    is_whole = sum(map(len, draft.positions)) == blueprint.node_params[vertex]
+    is_whole = sum(map(len, draft.positions)) == blueprint.neuron_params[vertex]
     return draft if is_whole and not draft.sharing else None
 
 
 def _carry(draft: Draft, item: Classified | Expanded, vertex: int) -> None:
     """Gives a node what its declaration carries."""
     blueprint = draft.blueprint
-    own = np.arange(*blueprint.param_starts[vertex : vertex + 2])
+    own = blueprint.param_starts[vertex] + np.arange(blueprint.neuron_params[vertex])
     if isinstance(item, Expanded):
         draft.give(own, item.values)
         if not (inner := item.structure).is_plain:

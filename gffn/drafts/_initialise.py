@@ -13,7 +13,7 @@ from jaxtyping import Bool, PRNGKeyArray
 from ..compiler import Circuit, Family, General
 from ..graph import Indices, Ragged, offsets
 from ..intake import at_least_float32, is_traced
-from ..neurons import AbstractEdgewiseNeuron, Draw, evolve
+from ..neurons import AbstractEdgewiseNeuron, BatchNorm, Draw, evolve
 from ..parameters import (
     host,
     jit_latest,
@@ -86,13 +86,17 @@ def are_deep(circuit: Circuit, network: Indices) -> Bool[np.ndarray, " networks"
     A level whose units have n inputs each adds about 1 / n to the variance of the
     signal's logarithm, so a few narrow levels do the harm of many wide ones.
     """
+    families = map(circuit.family, range(len(circuit.bodies)))
+    is_norm = np.array([isinstance(f and f.neuron, BatchNorm) for f in families])
+    size = np.where(is_norm[circuit.body_of], 0, circuit.size)
     last = np.zeros(network.max() + 1, int)
     np.maximum.at(last, network, circuit.level)
     firsts = offsets(last + 1)[:-1]
     level = firsts[network] + circuit.level
-    units = np.bincount(level, circuit.size * (circuit.level > 0))
-    edges = np.bincount(level, circuit.size * circuit.fan_in)
-    return (last >= 12) | (np.add.reduceat(units / np.maximum(edges, 1), firsts) > 1)
+    units = np.bincount(level, size * (circuit.level > 0))
+    edges = np.bincount(level, size * circuit.fan_in)
+    depth, noise = np.add.reduceat([units > 0, units / np.maximum(edges, 1)], firsts, 1)
+    return (depth >= 12) | (noise > 1)
 
 
 class _Initialiser:

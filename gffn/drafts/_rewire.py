@@ -20,7 +20,6 @@ from ..parameters import (
     Entries,
     Expanded,
     family_of,
-    node_entries,
     summed_weights,
     take,
 )
@@ -64,14 +63,17 @@ def rewire(
     lineage = Lineage(old, graph, origin, stands_for)
     _refit(lineage, input_shapes, declared, neuron_of)
     dropout = np.append(old.dropout, 0)[origin]
+    vertices = np.flatnonzero(np.isin(origin, old.normalised)).tolist()
+    norms = frozendict((vertex, old.norms[origin[vertex]]) for vertex in vertices)
+    neuron_of = neuron_of[graph.n_inputs :]
     fresh = declare(
-        Declaration(graph, input_shapes, declared, neuron_of[graph.n_inputs :], dropout)
+        Declaration(graph, input_shapes, declared, neuron_of, dropout, norms)
     )
 
     new = fresh.blueprint
     source = correspondence(old, new, origin, stands_for)
     is_replaced = np.zeros(len(source), bool)
-    is_replaced[node_entries(new, replaced)] = True
+    is_replaced[new.neuron_entries(replaced)] = True
     draft = Draft(new, sharing=fresh.sharing)
     neutral = _neutral_weights(new, (source < 0) & ~is_replaced)
     draft.give(neutral, np.zeros(len(neutral)))

@@ -4,6 +4,7 @@ from ._primitive import backprop as backprop
 from ._primitive import default_device as default_device
 from ._primitive import direct as direct
 from ._primitive import evaluate as evaluate
+from ._primitive import evaluate_on_batch as evaluate_on_batch
 from ._primitive import knock_out as knock_out
 from ._primitive import linearise as linearise
 from ._primitive import matmul_precision as matmul_precision

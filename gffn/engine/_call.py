@@ -15,7 +15,7 @@ from jax import lax
 from jaxtyping import Array
 
 from ..compiler import Device
-from . import _sweeps, members
+from . import _on_batch, _sweeps, members
 from ._route import Route
 from ._sweeps import Point
 
@@ -32,6 +32,14 @@ class Call:
     """For each `vmap` that is not over examples, whether it maps the columns too."""
     structure: Any = None
     """The treedef of the `Operands`."""
+
+    @property
+    def result_columns(self) -> tuple[int, ...]:
+        """Those whose cotangents it gives, or whose values it takes from the batch."""
+        if self.sweep == "backprop":
+            return self.route.columns
+        has_statistics = self.route.on_batch and self.sweep != "direct"
+        return self.route.circuit.statistics if has_statistics else ()
 
 
 class Operands(NamedTuple):
@@ -70,7 +78,7 @@ def execute(
     with jax.default_matmul_precision(call.precision):
         if call.maps:
             return _mapped(call, device, operands, n_shards)
-        if n_shards > 1 and batch % n_shards == 0:
+        if n_shards > 1 and batch % n_shards == 0 and not call.route.on_batch:
             return _sharded(call, device, operands, n_shards)
         return _tiled(call, device, operands)
 
@@ -156,9 +164,8 @@ def _tiled(call: Call, device: Device, operands: Operands) -> Bundle:
         totals = [a + b for a, b in zip(totals, results.columns, strict=True)]
         return totals, results._replace(columns=())
 
-    wanted = call.route.columns if call.sweep == "backprop" else ()
     totals, results = lax.scan(
-        one, [jnp.zeros_like(point.columns[c]) for c in wanted], parts
+        one, [jnp.zeros_like(point.columns[c]) for c in call.result_columns], parts
     )
     return results_per_example(lambda a: _join(a)[:batch], results)._replace(
         columns=totals
@@ -174,12 +181,16 @@ def _sweep(call: Call, device: Device, operands: Operands) -> Bundle:
     if call.sweep == "knockout":
         results = Bundle([], _sweeps.knock_out(call.route, device, point))
     elif linear is None:
-        y, point = _sweeps.forward(call.route, device, point, call.sweep == "linearise")
-        residuals = (point.values, point.arguments) if call.sweep == "linearise" else ()
-        results = Bundle([], y, residuals)
+        keeps = call.sweep == "linearise"
+        if call.route.on_batch:
+            found, y, point = _on_batch.forward(call.route, device, point)
+        else:
+            found, (y, point) = [], _sweeps.forward(call.route, device, point, keeps)
+        results = Bundle(found, y, (point.values, point.arguments) if keeps else ())
     elif call.sweep == "direct":
         y_dot = _sweeps.direct(call.route, device, point, linear.columns, linear.rows)
         results = Bundle([], y_dot)
     else:
-        results = Bundle(*_sweeps.backprop(call.route, device, point, linear.rows))
+        backprop = _on_batch.backprop if call.route.on_batch else _sweeps.backprop
+        results = Bundle(*backprop(call.route, device, point, linear.rows))
     return results_per_example(jnp.transpose, results)

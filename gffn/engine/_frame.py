@@ -44,6 +44,7 @@ class Frame:
     baseline: Baseline | None = None
     held: SegmentedArray | None = None
     """For each row, whether a knock-out keeps it at the baseline's value."""
+    on_batch: bool = False
 
     def __post_init__(self) -> None:
         self.d_values = SegmentedArray(self.values.shape, self.values.dtype)

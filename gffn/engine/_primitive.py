@@ -47,9 +47,19 @@ def evaluate(route: Route | MemberRoute, point: Point) -> Float[Array, "batch ex
     return _bind(_call(route, "forward"), Operands(point)).rows
 
 
+def evaluate_on_batch(
+    route: Route, point: Point
+) -> tuple[Float[Array, "batch exits"], dict[int, Array]]:
+    """Also gives the batch's means and biased variances, by column, without derivatives."""
+    call = _call(replace(route, on_batch=True), "forward")
+    found, y, _ = _bind(call, Operands(point))
+    return y, dict(zip(call.result_columns, found, strict=True))
+
+
 def linearise(route: Route, point: Point) -> tuple[Float[Array, "batch exits"], Point]:
     """Also gives the point with the residuals that the derivative sweeps need."""
-    return _linearise(_call(route, "linearise"), point)
+    results, point = _linearise(_call(route, "linearise"), point)
+    return results.rows, point
 
 
 def direct(
@@ -89,9 +99,10 @@ def _call(route: Any, sweep: Any) -> Call:
     return Call(route, sweep, matmul_precision(), planning_for.value)
 
 
-def _linearise(call: Call, point: Point) -> tuple[Array, Point]:
-    _, y, (values, arguments) = _bind(replace(call, sweep="linearise"), Operands(point))
-    return y, point._replace(values=values, arguments=arguments)
+def _linearise(call: Call, point: Point) -> tuple[Bundle, Point]:
+    results = _bind(replace(call, sweep="linearise"), Operands(point))
+    values, arguments = results.residuals
+    return results, point._replace(values=values, arguments=arguments)
 
 
 def _bind(call: Call, operands: Operands) -> Bundle:
@@ -106,7 +117,7 @@ def _bind(call: Call, operands: Operands) -> Bundle:
 
 
 def _results(call: Call, leaves: Sequence[Any]) -> Bundle:
-    count = len(call.route.columns) if call.sweep == "backprop" else 0
+    count = len(call.result_columns)
     return Bundle(list(leaves[:count]), leaves[count], tuple(leaves[count + 1 :]))
 
 
@@ -143,13 +154,13 @@ def _abstract(*avals: Any, call: Call) -> list[Any]:
             shape=(*x.shape[:axes], length), sharding=sharding, weak_type=False
         )
 
+    columns = [typed(maps, point.columns[c].shape[-1]) for c in call.result_columns]
     if call.sweep == "backprop":
-        bars = [typed(maps, point.columns[c].shape[-1]) for c in route.columns]
-        return [*bars, typed(maps + 1, len(route.entries))]
+        return [*columns, typed(maps + 1, len(route.entries))]
     if call.sweep == "knockout":
         return [typed(maps + 1, len(route.circuit.ports) * len(route.exits))]
     residuals = residual_rows(route, point) if call.sweep == "linearise" else ()
-    return [typed(maps + 1, length) for length in (len(route.exits), *residuals)]
+    return columns + [typed(maps + 1, n) for n in (len(route.exits), *residuals)]
 
 
 def _lower(platform: str, context: Any, *arguments: Any, call: Call) -> Any:
@@ -199,9 +210,9 @@ def _jvp(primals: Sequence[Array], tangents: Sequence[Any], *, call: Call) -> An
     if call.sweep == "forward" and not (
         can_keep and needs_residuals(call.route, device, point.x)
     ):
-        y = _bind(call, operands).rows
+        results = _bind(call, operands)
     else:
-        y, point = _linearise(call, point)
+        results, point = _linearise(call, point)
     columns = tuple(c for c, dot in enumerate(dots.point.columns) if not _is_zero(dot))
     x_dot = jnp.zeros_like(point.x[..., :0]) if _is_zero(dots.point.x) else dots.point.x
     route = replace(call.route, entries=np.arange(x_dot.shape[-1]), columns=columns)
@@ -209,9 +220,9 @@ def _jvp(primals: Sequence[Array], tangents: Sequence[Any], *, call: Call) -> An
     linear = Operands(point, Bundle(column_dots, x_dot))
     y_dot = _bind(replace(call, route=route, sweep="direct"), linear).rows
     # The residuals are a cache: their users differentiate through `x` and the columns.
-    kept = [point.values, point.arguments] if call.sweep == "linearise" else []
-    zeros = [ad.Zero(jax.typeof(array).to_tangent_aval()) for array in kept]
-    return [y, *kept], [y_dot, *zeros]
+    results = results if call.sweep == "linearise" else results._replace(residuals=())
+    zeros = [ad.Zero(jax.typeof(array).to_tangent_aval()) for array in _flat(results)]
+    return _flat(results), _flat(_results(call, zeros)._replace(rows=y_dot))
 
 
 def _map_fully(call: Call, point: Point, column: Array) -> Array:
@@ -289,7 +300,7 @@ def _batch(leaves: Sequence[Array], axes: Sequence[int | None], *, call: Call) -
         operands = operands._replace(point=point)
     maps_dots = is_mapped.linear is not None and any(is_mapped.linear.columns)
     sums_batch = call.sweep == "backprop" and call.route.columns
-    if maps_columns or maps_dots or sums_batch:
+    if maps_columns or maps_dots or sums_batch or call.route.on_batch:
         results = _flat(_bind(replace(call, maps=(maps_columns, *call.maps)), operands))
         return results, [0] * len(results)
 

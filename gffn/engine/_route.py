@@ -28,11 +28,18 @@ class Route:
     is then DeepLIFT: it takes secants from there in place of slopes, and multiplies each
     entry's cotangent by its difference from there.
     """
+    on_batch: bool = False
+    """Whether normalising units take the statistics of the batch, which then stays whole."""
 
     @cached_property
     def _key(self) -> tuple[Blueprint, bytes]:
         return self.blueprint, digest(
-            self.exits, self.entries, self.columns, self.local, self.has_baseline
+            self.exits,
+            self.entries,
+            self.columns,
+            self.local,
+            self.has_baseline,
+            self.on_batch,
         )
 
     def __hash__(self) -> int:
@@ -49,7 +56,7 @@ class Route:
         return circuit_of(self.blueprint)
 
     @cached_property
-    def needed(self) -> Bool[np.ndarray, " atoms"]:
+    def upstream(self) -> Bool[np.ndarray, " atoms"]:
         """The atoms that the exits depend on: all others are zero by equation (23)."""
         key = "needed", digest(self.exits)
         if key not in self.blueprint.compiled:
@@ -57,17 +64,26 @@ class Route:
         return self.blueprint.compiled[key]
 
     @cached_property
+    def needed(self) -> Bool[np.ndarray, " atoms"]:
+        """Those that the forward sweep visits. Statistics move even at a dead end."""
+        if not self.on_batch or self.upstream.all():
+            return self.upstream
+        circuit = self.circuit
+        rows = circuit.row[np.isin(circuit.body_of, [*circuit.batch_norms])]
+        return circuit.upstream(np.append(self.exits, rows))
+
+    @cached_property
     def visited(self) -> Bool[np.ndarray, " atoms"]:
-        """Those that also depend on an entry or a column: all others are zero by Property 2."""
+        """Those upstream that depend on an entry or a column: others are zero by Property 2."""
         if self.has_baseline:
-            return self.needed
-        owns = np.zeros_like(self.needed)
+            return self.upstream
+        owns = np.zeros_like(self.upstream)
         for column in self.columns:
             owns[self.circuit.columns[column].atoms] = True
-        if self.local or owns[self.needed].all():
-            return self.needed & owns
+        if self.local or owns[self.upstream].all():
+            return self.upstream & owns
         moving = np.append(self.entries, self.circuit.row[owns])
-        return self.needed & self.circuit.downstream(moving)
+        return self.upstream & self.circuit.downstream(moving)
 
 
 def route(

@@ -68,11 +68,20 @@ def _frame(route: Route, point: Point) -> Frame:
         scale = SegmentedArray.of(padded[route.circuit.scale_places])
     params = [SegmentedArray.of(column) for column in point.columns]
     keeps = _keeps_arguments(route, point)
-    return Frame(point.x, params, values, arguments, scale, keeps_arguments=keeps)
+    return Frame(
+        point.x,
+        params,
+        values,
+        arguments,
+        scale,
+        keeps_arguments=keeps,
+        on_batch=route.on_batch,
+    )
 
 
 def plan_for(route: Route, visit: np.ndarray, device: Device) -> Plan:
-    processor = device.native
+    # A walk takes each tile through all levels, and so never sees a whole batch.
+    processor = None if route.on_batch else device.native
     # Of the native back ends, only that for CPUs takes secants.
     is_off = (
         not cpu.is_available() if isinstance(processor, Cpu) else route.has_baseline
@@ -109,7 +118,7 @@ def needs_residuals(route: Route, device: Device, x: Array) -> bool:
 
 def tile_shape(route: Route, device: Device, batch: int) -> tuple[int, int]:
     """How many tiles a batch takes, and of how many examples, padding included."""
-    if (count := device.xla.n_tiles(batch)) == 1:
+    if (count := device.xla.n_tiles(batch)) == 1 or route.on_batch:
         return 1, batch
     plan = plan_for(route, route.needed, device)
     is_tiled = any(not isinstance(s, Walk) and xla.needs_tiles(s) for s in plan)

@@ -14,7 +14,7 @@ from numpy.lib import format as npy
 
 from ._files import PathLike, as_path, entry, parse_json, replacing
 
-FORMAT, VERSION = "gffn", 1
+FORMAT, VERSION = "gffn", 2
 _MANIFEST, _CHECKSUM = "manifest.json", "sha256.txt"
 
 
@@ -51,9 +51,9 @@ def read_archive(path: PathLike) -> tuple[dict[str, Any], dict[str, np.ndarray]]
     if not isinstance(manifest, dict) or manifest.get("format") != FORMAT:
         raise ValueError("It was not written by `gffn.save`.")
     # Before the checksum, which a later format may compute in another way.
-    if (version := entry(manifest, "version", int)) != VERSION:
+    if not 1 <= (version := entry(manifest, "version", int)) <= VERSION:
         raise ValueError(
-            f"Its format version is {version}, and this gffn reads version {VERSION}. "
+            f"Its format version is {version}, and this gffn reads 1 to {VERSION}. "
             "A newer file needs a newer gffn: `pip install --upgrade gffn`."
         )
     if members.pop(_CHECKSUM, None) != _checksum(members):

@@ -14,7 +14,7 @@ import numpy as np
 from ..compiler import Blueprint, General, Kind, Routing, classify
 from ..drafts import Declaration, declare
 from ..graph import Graph, Indices, Ragged, check_limit
-from ..neurons import AbstractEdgewiseNeuron, AbstractNeuron, Shape
+from ..neurons import AbstractEdgewiseNeuron, AbstractNeuron, Norm, Shape
 from ..parameters import FROZEN, Structure
 from ._encode import COLLECTIONS, Json, parameter_names
 from ._files import entry
@@ -104,14 +104,25 @@ class Decoder:
             tuple(map(as_shape, shapes)),
         )
         neuron_of = self._indices(described, "neuron_of", len(neurons), len(nodes))
+        norms = self._norms(described.get("batch_norms", []), graph)
         blueprint = declare(
-            Declaration(graph, shapes, kinds, neuron_of, dropout)
+            Declaration(graph, shapes, kinds, neuron_of, dropout, norms)
         ).blueprint
         fan_in = np.array([*map(_fixed_fan_in, kinds)])[neuron_of]
         misfits = (fan_in >= 0) & (fan_in != blueprint.fan_in[len(inputs) :])
         for node in np.flatnonzero(misfits):
             raise ValueError(f"The neuron of {nodes[node]!r} does not fit its inputs.")
         return blueprint
+
+    def _norms(self, groups: Json, graph: Graph) -> frozendict[int, Norm]:
+        norms = {}
+        for own in groups:
+            vertices = self._indices(
+                own, "vertices", len(graph.names), start=graph.n_inputs
+            )
+            norm = Norm(own["position"], own["momentum"], own["eps"])
+            norms |= dict.fromkeys(vertices.tolist(), norm)
+        return frozendict(sorted(norms.items()))
 
     def structure(self, described: Json, blueprint: Blueprint) -> Structure:
         if "owner" not in described and "shelf" not in described:

@@ -11,7 +11,7 @@ import jax
 import numpy as np
 
 from ..compiler import Blueprint, Family, Kind
-from ..graph import Name, distinct
+from ..graph import Name, Ragged, distinct
 from ..neurons import evolve
 from ..parameters import Structure
 from ._vocabulary import built_ins, has_fields, identity_of, name_of
@@ -62,7 +62,16 @@ class Encoder:
             "neurons": [self.kind(blueprint, own[0]) for _, own in blueprint.by_kind()],
             "neuron_of": self._indices(blueprint.kind_of),
             **({"dropout": self.store(dropout)} if dropout.any() else {}),
+            **({"batch_norms": self._norms(blueprint)} if blueprint.norms else {}),
         }
+
+    def _norms(self, blueprint: Blueprint) -> Json:
+        norms, place = distinct(blueprint.norms.values())
+        members = Ragged.grouped(place, blueprint.normalised, 0)
+        return [
+            dataclasses.asdict(norm) | {"vertices": self._indices(members[number])}
+            for number, norm in enumerate(norms)
+        ]
 
     def kind(self, blueprint: Blueprint, vertex: int) -> Json:
         """The neuron at a vertex."""

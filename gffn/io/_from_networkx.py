@@ -13,7 +13,7 @@ from ..drafts import Declaration, Draft, declare
 from ..graph import Graph, Name, Ragged, as_name, listing
 from ..intake import as_floats
 from ..network import Network
-from ..neurons import Perceptron
+from ..neurons import NORM_STARTS, Norm, Perceptron
 from ._decode import Decoder, as_shape, rebuilding
 from ._files import parse_json, reading
 from ._to_networkx import Attributes, holders_of, scalar_family
@@ -172,7 +172,28 @@ def _declaration(
     dropout = np.array([node.get("dropout", 0) for node in nodes], float)
     if not ((dropout >= 0) & (dropout < 1)).all():
         raise ValueError("A dropout rate must be at least 0 and below 1.")
-    return Declaration(graph, shapes, neurons, np.array(neuron_of), dropout)
+    norms = frozendict(
+        (vertex, _norm(graph.names[vertex], node, vertex < graph.n_inputs)[0])
+        for vertex, node in enumerate(nodes)
+        if "batch_norm" in node
+    )
+    return Declaration(graph, shapes, neurons, np.array(neuron_of), dropout, norms)
+
+
+def _norm(name: Name, node: Attributes, is_input: bool = False) -> tuple[Norm, dict]:
+    """A node's normalisation, and those of its numbers that are given."""
+    given = parse_json(node["batch_norm"])
+    settings = {"position": "after", "momentum": 0.1, "eps": 1e-5}
+    if (
+        is_input
+        or not isinstance(given, dict)
+        or given.keys() - {*settings, *NORM_STARTS}
+    ):
+        raise ValueError(
+            f"The `batch_norm` of {name!r} must be on a node that is no input, and be a "
+            f"JSON object with keys among {listing([*settings, *NORM_STARTS])}."
+        )
+    return Norm(*(given.pop(*setting) for setting in settings.items())), given
 
 
 def _give_parameters(
@@ -186,9 +207,10 @@ def _give_parameters(
             nodes[vertex],
             np.arange(*blueprint.param_starts[vertex : vertex + 2]),
         )
+        neuron = own[: blueprint.neuron_params[vertex]]
         if family := scalar_family(blueprint, vertex):
             holders = holders_of(family, node, links[vertex])
-            for place, (holder, field) in zip(own, holders, strict=True):
+            for place, (holder, field) in zip(neuron, holders, strict=True):
                 if field in holder:
                     values[place] = _number(holder[field], field, name)
                     is_given[place] = True
@@ -197,23 +219,35 @@ def _give_parameters(
                 f"Node {name!r} is no scalar neuron with scalar inputs, so it takes "
                 "`parameters` in place of `weight` and `bias`."
             )
-        for title, array in [
-            ("parameters", values),
-            ("ties", label),
-            ("shelves", leaf_group),
+        for title, array, places in [
+            ("parameters", values, neuron),
+            ("ties", label, own),
+            ("shelves", leaf_group, own),
         ]:
             if title in node:
-                listed = as_floats(parse_json(node[title]), f"`{title}` of {name!r}")
-                if listed.shape != own.shape:
-                    raise ValueError(
-                        f"Node {name!r} has {len(own)} parameters, but its attribute "
-                        f"`{title}` lists {listed.size}. Correct or delete it."
-                    )
-                array[own] = count + np.abs(listed) if title == "ties" else listed
-        is_given[own] |= "parameters" in node
+                listed = _listed(parse_json(node[title]), len(places), title, name)
+                array[places] = count + np.abs(listed) if title == "ties" else listed
+        is_given[neuron] |= "parameters" in node
+        if vertex in blueprint.norms:
+            for field, numbers in _norm(name, node)[1].items():
+                places = own[len(neuron) :][
+                    [*NORM_STARTS].index(field) :: len(NORM_STARTS)
+                ]
+                values[places] = _listed(numbers, len(places), field, name)
+                is_given[places] = True
     draft.give(np.flatnonzero(is_given), values[is_given])
     if count:
         draft.sharing.append((np.arange(count), label, leaf_group))
+
+
+def _listed(numbers: Any, count: int, title: str, name: Name) -> np.ndarray:
+    listed = as_floats(numbers, f"`{title}` of {name!r}")
+    if listed.shape != (count,):
+        raise ValueError(
+            f"Node {name!r} has {count} parameters, but its attribute `{title}` lists "
+            f"{listed.size}. Correct or delete it."
+        )
+    return listed
 
 
 def _number(value: Any, field: str, name: object) -> float:

@@ -1,6 +1,7 @@
 """A network as a NetworkX graph, with attributes so plain that GraphML can hold them."""
 
 import json
+from dataclasses import asdict
 from typing import Any
 
 import numpy as np
@@ -8,7 +9,7 @@ lazy import networkx as nx
 
 from ..compiler import Blueprint, Family, Kind
 from ..network import Network
-from ..neurons import TRANSFERS, Perceptron, Transfer
+from ..neurons import NORM_STARTS, TRANSFERS, Perceptron, Transfer
 from ._encode import Encoder
 
 Attributes = dict[str, Any]
@@ -16,6 +17,7 @@ Attributes = dict[str, Any]
 _RESERVED = {
     *("kind", "size", "shape", "transfer", "reduction", "neuron", "parameters"),
     *("output", "dropout", "integer_name", "ties", "shelves", "position"),
+    "batch_norm",
 }
 
 
@@ -60,17 +62,20 @@ def to_networkx(net: Network) -> nx.DiGraph:
     edges = []
     for vertex, name in enumerate(graph.nodes, graph.n_inputs):
         own = slice(*blueprint.param_starts[vertex : vertex + 2])
+        neuron, of_norm = np.split(values[own], [blueprint.neuron_params[vertex]])
         node = dict(kinds[blueprint.kind_of[vertex - graph.n_inputs]])
         sources = graph.predecessors(name)
         links: list[Attributes] = [{"position": i} for i in range(len(sources))]
         if family := scalar_family(blueprint, vertex):
             holders = holders_of(family, node, links)
-            for (holder, field), value in zip(
-                holders, values[own].tolist(), strict=True
-            ):
+            for (holder, field), value in zip(holders, neuron.tolist(), strict=True):
                 holder[field] = value
-        elif len(values[own]):
-            node["parameters"] = json.dumps(values[own].tolist())
+        elif len(neuron):
+            node["parameters"] = json.dumps(neuron.tolist())
+        if norm := blueprint.norms.get(vertex):
+            by_field = of_norm.reshape(-1, len(NORM_STARTS)).T.tolist()
+            numbers = dict(zip(NORM_STARTS, by_field, strict=True))
+            node["batch_norm"] = json.dumps(asdict(norm) | numbers)
         if is_tied[own].any():
             node["ties"] = json.dumps(owners[own].tolist())
         if leaf_groups[own].any():

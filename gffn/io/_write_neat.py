@@ -37,6 +37,10 @@ def write_neat(
         raise ValueError(
             f"NEAT's nodes are scalars named by integers, unlike {listing(odd)}."
         )
+    if normalised := graph.named(blueprint.normalised):
+        raise ValueError(
+            f"NEAT has no batch normalisation, unlike {listing(normalised)}."
+        )
     values = np.asarray(net.expanded().values, float)
     if not np.isfinite(values).all():
         raise ValueError("Some parameters are NaN or infinite, which JSON cannot hold.")

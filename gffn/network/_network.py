@@ -1,7 +1,7 @@
 """`Network`: the Equinox module that users hold."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 import equinox as eqx
 import numpy as np
@@ -16,12 +16,13 @@ from ..drafts import (
     refill,
     remove,
     rewire,
+    with_batch_norm,
     with_dropout,
     with_outputs,
 )
 from ..graph import Graph, Name, Names, as_name
 from ..intake import as_edge_list, as_floats
-from ..neurons import Shape, evolve
+from ..neurons import Norm, Shape, evolve
 from ..parameters import (
     FROZEN,
     Structure,
@@ -40,6 +41,7 @@ from ._chunks import outputs_at
 from ._data import read_inputs
 from ._evaluate import values_at
 from ._inference import InferenceField
+from ._on_batch import on_batch
 from ._packed import AbstractPacked
 from ._parse import as_neighbours, as_neuron, as_shape, parse
 from ._summary import edge_table, headline, summary
@@ -112,6 +114,15 @@ class Network(AbstractPacked):
         **Returns:** the outputs, flattened and joined in order, as `[..., outputs]`.
         """
         return outputs_at(self, x, key)
+
+    def on_batch(
+        self, xs: Any, key: PRNGKeyArray | None = None
+    ) -> tuple[Float[Array, "*batch outputs"], Self]:
+        """A training call, in which normalised nodes use the statistics of `xs`.
+
+        **Returns:** the outputs, and the network with its running statistics moved.
+        """
+        return on_batch(self, xs, key)
 
     def node_outputs(self, x: Any, *, key: PRNGKeyArray | None = None) -> NodeValues:
         """The value of every input and node, by name, each as `[..., *shape]`."""
@@ -187,13 +198,14 @@ class Network(AbstractPacked):
     def unpack(self) -> dict[Name, tuple[Any, list[Name]]]:
         """The `nodes` argument again, with every neuron carrying its parameters.
 
-        It does not hold this network's ties, frozen state or dropout.
+        It does not hold this network's ties, frozen state or dropout. A normalised node
+        comes as a network of that one node.
         """
         graph, values = self.graph, self.expanded().values
         starts = self.structure.blueprint.param_starts
         return {
             name: (
-                self._neuron(vertex, values[starts[vertex] : starts[vertex + 1]]),
+                self._node(vertex, values[starts[vertex] : starts[vertex + 1]]),
                 [*graph.named(graph.sources[vertex])],
             )
             for vertex, name in enumerate(graph.nodes, graph.n_inputs)
@@ -279,6 +291,23 @@ class Network(AbstractPacked):
         Given a key, each unit is then zeroed at its rate and scaled up otherwise.
         """
         return evolve(self, structure=with_dropout(self.structure, rates))
+
+    def with_batch_norm(
+        self,
+        nodes: Names | None = None,
+        position: Literal["after", "before"] = "after",
+        momentum: float = 0.1,
+        eps: float = 1e-5,
+    ) -> Self:
+        """Normalises each unit of the nodes, or of all hidden ones, as `BatchNorm1d` does.
+
+        `position` is relative to the transfer function. Each unit gains a scale and a
+        shift, which train, and a running mean and variance, which `on_batch` moves.
+        """
+        if momentum is None:
+            raise ValueError("`momentum` must be a number from 0 to 1, but got None.")
+        norm = Norm(position, momentum, eps)
+        return self.successor(with_batch_norm(self.expanded(), nodes, norm))
 
     # Edits. Each keeps every surviving parameter, with its ties and frozen state.
 

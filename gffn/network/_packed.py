@@ -11,7 +11,7 @@ from jaxtyping import Array, PRNGKeyArray
 
 from ..compiler import Blueprint
 from ..drafts import Draft
-from ..graph import Indices
+from ..graph import Graph, Indices, Ragged
 from ..intake import as_dtype
 from ..neurons import AbstractNetwork, evolve
 from ..parameters import FROZEN, Expanded, Leaf, Structure, join, on_device, put, take
@@ -98,7 +98,28 @@ class AbstractPacked(AbstractNetwork):
     def _neuron(self, vertex: int, values: Any) -> Any:
         """The neuron of a vertex, carrying `values`, its part of the full vector."""
         blueprint = self.structure.blueprint
-        kind = blueprint.kind_at(vertex)
+        kind, values = (
+            blueprint.kind_at(vertex),
+            values[: blueprint.neuron_params[vertex]],
+        )
         if not isinstance(kind, Blueprint):
             return kind.neuron(values, int(blueprint.fan_in[vertex]), on_device)
         return self.successor(Expanded(self.structure.nested(vertex, kind), values))
+
+    def _node(self, vertex: int, values: Any) -> Any:
+        """Likewise, but a normalised node is a network of that one node."""
+        blueprint, graph = self.structure.blueprint, self.structure.blueprint.graph
+        if vertex not in blueprint.norms:
+            return self._neuron(vertex, values)
+        sources = graph.sources[vertex]
+        count, names = len(sources), graph.named(np.append(sources, vertex))
+        reads = Ragged.of_lengths([0] * count + [count], np.arange(count))
+        alone = Blueprint(
+            Graph(names, count, reads, np.array([count])),
+            tuple(map(blueprint.shape_at, sources.tolist())),
+            (blueprint.kind_at(vertex),),
+            np.zeros(1, np.int64),
+            np.zeros(count + 1),
+            frozendict({count: blueprint.norms[vertex]}),
+        )
+        return self.successor(Expanded(Structure(alone), values))

@@ -18,7 +18,7 @@ def as_neuron(name: Name, neuron: object) -> Neuron:
     if isinstance(neuron, AbstractPacked):
         structure, values = neuron.expanded()
         if neuron.inference:
-            blueprint = structure.blueprint.without_dropout()
+            blueprint = structure.blueprint.for_inference()
             structure = replace(structure, blueprint=blueprint)
         return Expanded(structure, values)
     if isinstance(neuron, AbstractNeuron):

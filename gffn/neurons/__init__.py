@@ -12,6 +12,11 @@ from ._base import PerUnit as PerUnit
 from ._base import Shape as Shape
 from ._base import is_size as is_size
 from ._base import transfer_of as transfer_of
+from ._batch_norm import NORM_STARTS as NORM_STARTS
+from ._batch_norm import STATISTICS as STATISTICS
+from ._batch_norm import BatchNorm as BatchNorm
+from ._batch_norm import Norm as Norm
+from ._batch_norm import takes_batch as takes_batch
 from ._comparisons import Comparison as Comparison
 from ._comparisons import Noise as Noise
 from ._comparisons import WrongRuleError as WrongRuleError

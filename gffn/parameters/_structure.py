@@ -52,8 +52,13 @@ class Structure:
     """
 
     def __post_init__(self) -> None:
-        # A network inside a neuron gives its frozen parameters no gradient, whatever
-        # this one says, so here too they are always frozen.
+        # Tied nodes see different values, so each keeps statistics of its own.
+        if self.owner is not None and len(statistics := self.blueprint.statistics):
+            owner = self.owner.copy()
+            owner[statistics] = statistics
+            object.__setattr__(self, "owner", owner)
+        # Statistics never train. Nor does a network inside a neuron give its frozen
+        # parameters a gradient, whatever this one says.
         if len(frozen := self.blueprint.frozen):
             owners = self.owners()
             leaf_group = np.where(
@@ -141,7 +146,8 @@ class Structure:
         """That of the network at a vertex, with the ties and groups that lie in it."""
         if self.is_plain:
             return Structure(inner)
-        own = slice(*self.blueprint.param_starts[vertex : vertex + 2])
+        first = int(self.blueprint.param_starts[vertex])
+        own = slice(first, first + inner.n_params())
         label = (
             np.arange(own.start, own.stop) if self.owner is None else self.owner[own]
         )

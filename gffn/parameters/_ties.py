@@ -84,12 +84,13 @@ def tie_nodes(net: Expanded, groups: Sequence[Iterable[Name]]) -> Expanded:
     _, forms = distinct(map(_form, blueprint.kinds))
     form = np.append(np.zeros(graph.n_inputs), forms[blueprint.kind_of])
     counts = blueprint.node_params
+    form[blueprint.normalised] += len(forms)
     differ = (form[leader] != form[follower]) | (counts[leader] != counts[follower])
     if differ.any():
         first, other = graph.named(np.array([leader, follower])[:, np.argmax(differ)])
         raise ValueError(
             f"Cannot tie {other!r} to {first!r}: tied nodes need the same kind of "
-            "neuron, with parameters of the same shapes."
+            "neuron, with parameters of the same shapes, and are all normalised or none."
         )
     return _tie(net, node_entries(blueprint, leader), node_entries(blueprint, follower))
 

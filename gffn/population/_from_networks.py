@@ -11,7 +11,7 @@ import numpy as np
 from ..compiler import Atoms, Blueprint, Circuit, Kind
 from ..compiler.members import Union
 from ..graph import Name, Ragged, digest, distinct, offsets
-from ..network import Network, as_neuron
+from ..network import Network, as_neuron, looks_at_batch
 from ..parameters import FROZEN, Expanded, Structure, join
 from ._roster import Inputs, Leaves, Roster, blaming_member
 
@@ -37,7 +37,7 @@ class Listed:
         def of(kind: Kind | Blueprint) -> bytes:
             if isinstance(kind, Kind):
                 return digest(kind.body.skeleton.build(), kind.shape)
-            own = kind.graph.fingerprint, kind.input_shapes, kind.kind_of
+            own = kind.graph.fingerprint, kind.input_shapes, kind.kind_of, kind.norms
             return digest(*own, *map(of, kind.kinds))
 
         return digest(*(digest(of(s.blueprint), s.leaf_group) for s in self.structures))
@@ -57,6 +57,11 @@ def _checked(net: Any, first: Any, seen: set[Kind]) -> Expanded:
         raise ValueError(
             "It has dropout, which a population cannot draw. Pass "
             "`eqx.nn.inference_mode(network)`."
+        )
+    if looks_at_batch(net):
+        raise ValueError(
+            "It has batch normalisation, whose statistics a population cannot take. "
+            "Pass `eqx.nn.inference_mode(network)`, which keeps the running ones."
         )
     own = as_neuron(0, net)
     assert isinstance(own, Expanded)

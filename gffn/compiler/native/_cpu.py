@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-_EDGES_PER_UNIT = 8
+EDGES_PER_UNIT = 8
 """A unit's transfer function and bookkeeping, as edges."""
 
 
@@ -30,7 +30,7 @@ class Cpu:
 
     def work(self, n_units: int, n_edges: int, batch: int) -> int:
         """In thousandths of `shared_work`. A lone example takes as long as a register."""
-        edges = n_edges + _EDGES_PER_UNIT * n_units
+        edges = n_edges + EDGES_PER_UNIT * n_units
         return min(1000 * edges * max(batch, 16) // self.shared_work, 2**30)
 
     def tile(

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 from jaxtyping import Array, Float
 
@@ -22,6 +22,7 @@ class MemberRoute:
     entries: Indices | range = range(0)
     """All inputs, or none."""
     columns: tuple[int, ...] = ()
+    on_batch: ClassVar[bool] = False
 
     @property
     def exits(self) -> range:

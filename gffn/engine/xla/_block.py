@@ -9,9 +9,10 @@ import numpy as np
 from jaxtyping import Array
 
 from ...compiler.xla import Block, Tables
-from ...neurons import REDUCTIONS, evolve
+from ...neurons import REDUCTIONS, evolve, takes_batch
 from .._frame import Frame
 from .._secant import secant
+from ._batch_norm import OnBatch
 from ._products import Features, Linear
 
 
@@ -71,7 +72,12 @@ class _Terms:
         return bars, self._masked(term_bar * by_x).sum(1)
 
 
-def _edges(op: Block, tables: Tables, frame: Frame) -> Linear | Features | _Terms:
+def _edges(
+    op: Block, tables: Tables, frame: Frame
+) -> Linear | Features | OnBatch | _Terms:
+    if frame.on_batch and takes_batch(neuron := op.family.neuron):
+        params = frame.read_params(tables, op.columns, op.family.edge_fields)
+        return OnBatch(neuron, params, frame.values.read(tables.sources))
     form = _Terms
     if op.family.linear_field is not None:
         form = Linear

@@ -74,7 +74,14 @@ class _Walk:
         """`array` takes the place of the port's own."""
         if port in self.buffers:
             table, flag = self.buffers[f"{port} rows"], self.code.value(adds)
-            own = rows.buffer, table + 2, table[0], table[1], flag
+            own = (
+                rows.buffer,
+                table + 2,
+                table[0],
+                table[1],
+                flag,
+                self.code.value(rows.lanes),
+            )
             move(way, self.tile, Passage(array or self.buffers[port], *own))
 
     def local(self, **rows: Rows) -> Local:

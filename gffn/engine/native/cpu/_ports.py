@@ -13,7 +13,7 @@ from llvmlite import ir
 from .._code import Buffer
 from .._values import Value, at_most, transposed
 from ._threads import call_named, define, finish
-from ._tile import Packed, Tile
+from ._tile import Tile
 
 # Columns are transposed in runs this long, whose rows stay in the first-level cache.
 _RUN = 128
@@ -32,6 +32,8 @@ class Passage(NamedTuple):
     by_example: Value
     """Whether the array lies transposed."""
     adds: Value
+    stride: Value
+    """The entries from one of the tile's rows to the next."""
 
 
 def move(way: Way, tile: Tile, passage: Passage) -> None:
@@ -44,13 +46,11 @@ def move(way: Way, tile: Tile, passage: Passage) -> None:
 class _Mover:
     def __init__(self, tile: Tile, passage: Passage):
         self.code, self.tile, self.passage = tile.code, tile, passage
-        self.rows, self.share = (
-            Packed(passage.rows, tile.size),
-            tile.share(passage.array),
-        )
+        self.share = tile.share(passage.array)
 
     def _row(self, column: Value) -> Buffer:
-        return self.rows.at(self.passage.row_of[column])
+        row = self.passage.row_of[column].astype(np.int64)
+        return self.passage.rows + row * self.passage.stride
 
     def _line(self, example: Value) -> Buffer:
         return self.passage.array + (self.tile.start + example) * self.passage.width
@@ -126,10 +126,10 @@ def source(dtype: np.dtype, size: int, lanes: int) -> str:
     module = ir.Module()
     for write in _Mover.take, _Mover.give:
         name = f"{write.__name__}_{dtype}_{size}_{lanes}"
-        code, (array, rows, row_of, *numbers) = define(module, name, 9)
+        code, (array, rows, row_of, *numbers) = define(module, name, 10)
         buffers = code.at(array, dtype), code.at(rows, dtype), code.at(row_of, np.int32)
-        batch, start, repeats = numbers[3:]
+        batch, start, repeats = numbers[4:]
         tile = Tile(code, batch, start, repeats, size, lanes)
-        write(_Mover(tile, Passage(*buffers, *numbers[:3])))
+        write(_Mover(tile, Passage(*buffers, *numbers[:4])))
         finish(code)
     return str(module)

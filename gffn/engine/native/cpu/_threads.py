@@ -36,10 +36,14 @@ class Needs(NamedTuple):
     """The lines that each part needs, for cotangents."""
     members: int = 1
     """Those of a population, which share each operand and result."""
+    is_ordered: bool = False
+    """Whether each "tile" is a part, which may wait for earlier ones. In place of sums it
+    then gets the counter for `wait_for`.
+    """
 
 
 _FIELDS = """references next_worker next_job done jobs parts frame run collect counters
-scratch scratch_size sums sums_size"""
+scratch scratch_size sums sums_size is_ordered"""
 _State = type(
     "State",
     (ctypes.Structure,),
@@ -76,6 +80,13 @@ def _count(counter: Buffer, step: int = 1) -> Value:
     return amount.holding(before)
 
 
+def wait_for(counter: Value, count: Value) -> None:
+    """Until so many parts have ended. Running threads have claimed all earlier ones."""
+    code = counter.builder
+    with code.repeat(lambda: _count(code.at(counter, np.int64), 0) < count):
+        call_named(code, "sched_yield")
+
+
 def _release(state: Struct) -> None:
     with state.code.when(_count(state.field("references"), -1).equals(1)):
         call_named(state.code, "free", state.address)
@@ -90,8 +101,9 @@ def _work(module: ir.Module) -> None:
         member, part, size = job.value // parts, job.value % parts, state["sums_size"]
         sums = state["sums"] + size * where(parts > 1, member * parts, worker)
         own = state["frame"], member, parts
-        call_at(state["run"], *own, part, scratch, sums + size * part)
         ended = code.at(state["counters"], np.int64) + member
+        shared = where(state["is_ordered"] > 0, ended.address, sums + size * part)
+        call_at(state["run"], *own, part, scratch, shared)
         with code.when(_count(ended).equals(parts - 1)):
             call_at(state["collect"], *own, sums, size)
         _count(state.field("done"))
@@ -157,7 +169,7 @@ def _dispatch(module: ir.Module) -> None:
     code, (address, run, collect) = define(module, "dispatch", 3)
     _answer_metadata(frame := Struct.at("CallFrame", address))
     given = code.at(buffer_of(frame, "args", 0)[0], np.int32)
-    tiles, work, scratch, sums, inner = (
+    tiles, work, scratch, sums, inner, is_ordered = (
         given[i].astype(np.int64) for i in range(len(Needs._fields))
     )
     members, threads = (
@@ -171,12 +183,14 @@ def _dispatch(module: ir.Module) -> None:
     # Small jobs even out the threads' shares, but each would need its own sums.
     parts = where(sums > 0, workers, where(workers > 1, 4 * workers, 1))
     parts = at_most((parts + members - 1) // members, tiles)
+    parts = where(is_ordered > 0, tiles, parts)
     head = ctypes.sizeof(_State) + 8 * members
     lines = workers * scratch + where(parts > 1, members * parts, workers) * sums
     state = Struct(_State, _allocate(frame, head + LINE * (lines + 1)))
     aligned = (state.address + head + (LINE - 1)) & -LINE
     state.update(references=workers, next_worker=1, next_job=0, done=0, frame=address)
     state.update(jobs=members * parts, parts=parts, run=run, collect=collect)
+    state.update(is_ordered=is_ordered)
     state.update(counters=state.address + ctypes.sizeof(_State))
     state.update(scratch=aligned, scratch_size=LINE * scratch)
     state.update(sums=aligned + LINE * scratch * workers, sums_size=LINE * sums)
@@ -188,8 +202,7 @@ def _dispatch(module: ir.Module) -> None:
             frame, "Schedule", lambda: _release(state), task=task, data=state.address
         )
     call_named(code, "work", state.address, code.value(0, np.int64))
-    with code.repeat(lambda: _count(state.field("done"), 0) < members * parts):
-        call_named(code, "sched_yield")
+    wait_for(state.field("done").address, members * parts)
     _release(state)
     finish(code)
 
