@@ -31,11 +31,13 @@ def random_network(neurons, count):
     return net.with_flat_params(w + 0.2 * rng.normal(size=w.shape))
 
 
+SUMS = [gffn.Perceptron(2, reduction="mean"), gffn.GaussianBars(), gffn.Concatenate()]
+
+
 @pytest.fixture(scope="module")
 def net():
     """More nodes than one word of the native knock-outs' set has bits."""
-    mean = gffn.Perceptron(2, reduction="mean")
-    return random_network([mean, gffn.GaussianBars(), gffn.Concatenate()], 35)
+    return random_network(SUMS, 35)
 
 
 class ByHand:
@@ -95,6 +97,7 @@ class ByHand:
 @back_ends
 @pytest.mark.parametrize("method", ["deeplift", "knockout"])
 def test_shares_are_as_defined_and_averaged_over_baselines(net, method, device):
+    net = net if device == "cpu" else random_network(SUMS, 7)  # less to compile
     shares = getattr(ByHand(net), method)
     expected = [np.mean([shares(x, b) for b in BASELINES], 0) for x in XS]
     with planning_for(DEVICES[device]):

@@ -6,6 +6,7 @@ import numpy as np
 from jaxtyping import Bool, Float
 
 from ..graph import Ragged
+from ..intake import as_floats
 from ._shapes import GREY, INK, PAPER
 
 # Grey is for inputs. The next six are Okabe and Ito's, for colour-blind readers.
@@ -37,6 +38,9 @@ def ink_on(colour: str) -> str:
     return INK if _channels(colour) @ [0.299, 0.587, 0.114] > 135 else PAPER
 
 
+type Limits = tuple[float, float]
+
+
 class Quantity(NamedTuple):
     """A number for each vertex or edge, and NaN where there is none."""
 
@@ -63,7 +67,13 @@ class Scale(NamedTuple):
         return missing if np.isnan(position) else blend(self.ramp, position)
 
 
-def scale_of(quantity: Quantity, marks: Ragged, ramp: tuple[str, ...]) -> Scale:
+def scale_of(
+    quantity: Quantity,
+    marks: Ragged,
+    ramp: tuple[str, ...],
+    limits: Limits | None,
+    may_be_log: bool = True,
+) -> Scale:
     """Shows signs only if every mark is one number, lest a magnitude pass for one."""
     own = quantity.values[marks.values]
     known = np.isfinite(own)
@@ -75,6 +85,8 @@ def scale_of(quantity: Quantity, marks: Ragged, ramp: tuple[str, ...]) -> Scale:
         title = f"{quantity.name}, magnitude"
         values = np.sqrt(squares / np.where(counts > 0, counts, np.nan))
 
+    if limits is not None:
+        return _fixed(title, ramp, values, *_checked(limits))
     nonzero = np.abs(values[np.abs(values) > 0])
     high = float(nonzero.max()) if len(nonzero) else 1.0
     if (values < 0).any():
@@ -82,7 +94,28 @@ def scale_of(quantity: Quantity, marks: Ragged, ramp: tuple[str, ...]) -> Scale:
         return Scale(title, ramp, -high, high, (1 + share) / 2, np.abs(share))
     low, share = 0.0, values / high
     # Sensitivities span decades; on a linear scale all but the largest would be blank.
-    if len(nonzero) and high > 10 * np.median(nonzero):
+    if may_be_log and len(nonzero) and high > 10 * np.median(nonzero):
         title, low = f"{title} (log)", max(float(nonzero.min()), high * 1e-4)
         share = np.log(np.maximum(values, low) / low) / np.log(high / low)
     return Scale(title, ramp[len(ramp) // 2 :], low, high, share, share)
+
+
+def _checked(limits: Limits) -> list[float]:
+    own = as_floats(limits, "A pair of colour limits")
+    if own.shape != (2,) or not (np.isfinite(own).all() and own[0] < own[1]):
+        raise ValueError(
+            f"Colour limits are two finite numbers, the lower first, but got {limits!r}."
+        )
+    return own.tolist()
+
+
+def _fixed(
+    title: str, ramp: tuple[str, ...], values: np.ndarray, low: float, high: float
+) -> Scale:
+    """A linear scale, on which 0 and each sign keep their colours."""
+    most, values = max(-low, high), np.clip(values, low, high)
+    reach = np.linspace(min(low, 0), max(high, 0), 25) / most
+    own = tuple(blend(ramp, (1 + at) / 2) for at in reach)
+    return Scale(
+        title, own, low, high, (values - low) / (high - low), abs(values) / most
+    )

@@ -3,13 +3,13 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Literal, NamedTuple, get_args
+from typing import Literal, NamedTuple
 
 import numpy as np
 
 from ..graph import Graph, Indices, Name, Ragged, depths
 
-View = Literal["auto", "nodes", "layers"]
+View = Literal["auto", "nodes", "layers", "flow"]
 
 
 class _Room(NamedTuple):
@@ -61,10 +61,6 @@ def diagram_of(
     importance: np.ndarray | None,
 ) -> Diagram:
     """Only vertices of one `kind` are merged, and those of most `importance` last."""
-    if view not in get_args(View):
-        raise ValueError(
-            f"`view` must be 'auto', 'nodes' or 'layers', but got {view!r}."
-        )
     if around is None:
         centres, vertices = np.zeros(0, int), np.arange(len(graph.names))
         column, n_edges = graph.layer_of, len(graph.sources.values)
@@ -146,11 +142,11 @@ def _bands(layer: Indices) -> tuple[Indices, tuple[str, ...]]:
     if len(layers) > _MOST_BANDS:
         band[1:] = 1 + band[:-1] * (_MOST_BANDS - 2) // (len(layers) - 2)
     spans = Ragged.grouped(band, layers, 0)
-    headings = (_heading(*spans[i][[0, -1]]) for i in range(len(spans)))
+    headings = (heading(*spans[i][[0, -1]]) for i in range(len(spans)))
     return band[place], tuple(headings)
 
 
-def _heading(first: int, last: int) -> str:
+def heading(first: int, last: int) -> str:
     if first < last:
         return f"layers {first:,}-{last:,}"
     return f"layer {first:,}" if first else "inputs"

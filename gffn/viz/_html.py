@@ -54,6 +54,6 @@ def _rect(box: Box) -> str:
 def _text(label: Label) -> str:
     return (
         f'<text x="{label.x:.1f}" y="{label.baseline:.1f}" font-size="{label.size:g}" '
-        f'fill="{label.colour}" text-anchor="{"middle" if label.centred else "start"}">'
+        f'fill="{label.colour}" text-anchor="{label.anchor}">'
         f"{escape(label.text)}</text>"
     )

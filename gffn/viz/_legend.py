@@ -40,7 +40,8 @@ def with_legend(scene: Scene, entries: Sequence[Entry], margin: float) -> Scene:
             if isinstance(part, Box):
                 boxes.append(part._replace(x=x + part.width / 2, y=y))
             else:
-                labels.append(Label(x + 4, y, part, centred=False))
+                labels.append(Label(x + 4, y, part, anchor="start"))
             x += _width(part)
         x, width = x + _SPACING, max(width, x + margin)
-    return Scene(width, y + _ROW / 2 + margin / 2, scene.curves, boxes, labels)
+    height = y + _ROW / 2 + margin / 2
+    return scene._replace(width=width, height=height, boxes=boxes, labels=labels)

@@ -12,11 +12,13 @@ lazy from matplotlib.path import Path
 
 from ..graph import Name
 from ..network import Network
+from ._colours import Limits
 from ._diagram import View
 from ._scene import scene_of
-from ._shapes import Scene
+from ._shapes import OPACITY, Ribbon, Scene
 
 _POINTS_PER_INCH, _LARGEST_INCHES = 72, 40
+_ALIGNMENTS = {"start": "left", "middle": "center", "end": "right"}
 
 
 def _pyplot() -> Any:
@@ -37,6 +39,10 @@ def draw(
     view: View = "auto",
     around: Name | Iterable[Name] | None = None,
     radius: int = 1,
+    top: int = 6,
+    labels: Mapping[Any, Any] | None = None,
+    value_limits: Limits | None = None,
+    weight_limits: Limits | None = None,
     ax: Axes | None = None,
 ) -> Axes:
     """Draws a network with matplotlib, layer by layer from left to right.
@@ -49,15 +55,28 @@ def draw(
     - `values`: numbers by name that colour the nodes, such as `net.node_outputs(x)`
       or `gffn.sensitivities(net, x)`. Several for one node give their root mean square.
     - `view`: `"nodes"` for a box for each node, `"layers"` for one for each kind in
-      each layer, or `"auto"` for nodes as long as they stay legible.
+      each layer, or `"auto"` for nodes as long as they stay legible. `"flow"` shows the
+      strongest nodes of each layer, as wide as their `values` from `gffn.attribute`.
     - `around`: names of nodes, to draw only their neighbourhood.
     - `radius`: how many edges that reaches, towards the inputs and the outputs.
+    - `top`: how many nodes of each layer a flow shows.
+    - `labels`: text by name, to show in place of the names.
+    - `value_limits`, `weight_limits`: the numbers at the two ends of a colour scale.
     - `ax`: where to draw; by default in a new figure of the picture's size.
 
     **Returns:** the axes. `ax.figure.savefig(path)` writes the picture to a file.
     """
     scene = scene_of(
-        net, weights=weights, values=values, view=view, around=around, radius=radius
+        net,
+        weights=weights,
+        values=values,
+        view=view,
+        around=around,
+        radius=radius,
+        top=top,
+        labels=labels,
+        value_limits=value_limits,
+        weight_limits=weight_limits,
     )
     if ax is None:
         inches = np.array([scene.width, scene.height]) / _POINTS_PER_INCH
@@ -94,6 +113,14 @@ def _paint(scene: Scene, ax: Axes) -> Axes:
         )
         for box in scene.boxes
     ]
+    ribbons = PathCollection(
+        [*map(_outline, scene.ribbons)],
+        facecolors=[ribbon.colour for ribbon in scene.ribbons],
+        linewidths=0,
+        alpha=OPACITY,
+        snap=False,
+    )
+    ax.add_collection(ribbons, autolim=False)
     ax.add_collection(curves, autolim=False)
     ax.add_collection(PatchCollection(boxes, match_original=True), autolim=False)
     for label in scene.labels:
@@ -103,11 +130,19 @@ def _paint(scene: Scene, ax: Axes) -> Axes:
             label.text,
             fontsize=zoom * label.size,
             color=label.colour,
-            horizontalalignment="center" if label.centred else "left",
+            horizontalalignment=_ALIGNMENTS[label.anchor],
             parse_math=False,
             usetex=False,
         )
     return ax
+
+
+def _outline(ribbon: Ribbon) -> Path:
+    middle, curve = (ribbon.left + ribbon.right) / 2, [Path.CURVE4] * 3
+    xs = [ribbon.left, middle, middle, ribbon.right]
+    ys = np.repeat([ribbon.start[0], *ribbon.stop, ribbon.start[1]], 2)
+    points = np.stack([xs + xs[::-1], ys], 1)
+    return Path(points, [Path.MOVETO, *curve, Path.LINETO, *curve])
 
 
 def plot_history(

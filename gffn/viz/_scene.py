@@ -1,7 +1,7 @@
 """Turns a network into shapes, for matplotlib and SVG alike."""
 
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, get_args
 
 import numpy as np
 
@@ -12,15 +12,18 @@ from ._colours import (
     KIND_COLOURS,
     VALUE_RAMP,
     WEIGHT_RAMP,
+    Limits,
     Scale,
     ink_on,
     scale_of,
     tint,
 )
 from ._diagram import Diagram, View, diagram_of
+from ._flow import flow_of
+from ._flow_scene import flow_scene
 from ._layout import Placement, lay_out
 from ._legend import colour_bar, swatch, with_legend
-from ._measures import edge_weights, kinds_of, node_values
+from ._measures import Titles, edge_weights, kinds_of, node_shares, node_values
 from ._shapes import (
     FONT,
     INK,
@@ -31,7 +34,6 @@ from ._shapes import (
     Curve,
     Label,
     Scene,
-    printable,
     text_width,
 )
 
@@ -48,20 +50,49 @@ def scene_of(
     view: View = "auto",
     around: Name | Iterable[Name] | None = None,
     radius: int = 1,
+    top: int = 6,
+    labels: Mapping[Any, Any] | None = None,
+    value_limits: Limits | None = None,
+    weight_limits: Limits | None = None,
 ) -> Scene:
-    """Takes the arguments of `draw`. Only `weights` makes it read the parameters."""
+    """Takes the arguments of `draw`. Only `weights` and flows read the parameters."""
     if not isinstance(net, Network):
         raise TypeError(f"Expected a `gffn.Network`, but got {type(net).__name__}.")
-    blueprint = net.structure.blueprint
+    if view not in get_args(View):
+        raise ValueError(
+            f"`view` must be 'auto', 'nodes', 'layers' or 'flow', but got {view!r}."
+        )
+    blueprint, names = net.structure.blueprint, Titles(net.graph, labels)
+    if view == "flow":
+        if values is None or weights or around is not None:
+            raise TypeError(
+                'The view "flow" needs `values`, such as `gffn.attribute(net, xs)`, and '
+                "takes neither `weights` nor `around`."
+            )
+        shares = node_shares(net.graph, values)
+        flow = flow_of(
+            net.graph, abs(shares.values), abs(edge_weights(net).values), top
+        )
+        items = Ragged(np.arange(len(flow.vertices) + 1), flow.vertices)
+        fills = scale_of(shares, items, VALUE_RAMP, value_limits, may_be_log=False)
+        return flow_scene(net.graph, flow, shares, fills, names)
     titles, kind = kinds_of(blueprint)
     numbers = None if values is None else node_values(net.graph, values)
     importance = None if numbers is None else np.abs(numbers.values)
     diagram = diagram_of(net.graph, kind, view, around, radius, importance)
     members, (source, target, edges) = diagram.members, diagram.edges
-    fills = None if numbers is None else scale_of(numbers, members, VALUE_RAMP)
-    strokes = scale_of(edge_weights(net), edges, WEIGHT_RAMP) if weights else None
+    fills = (
+        None
+        if numbers is None
+        else scale_of(numbers, members, VALUE_RAMP, value_limits)
+    )
+    strokes = (
+        scale_of(edge_weights(net), edges, WEIGHT_RAMP, weight_limits)
+        if weights
+        else None
+    )
 
-    texts = [_lines(blueprint, diagram, item) for item in range(len(members))]
+    texts = [_lines(blueprint, diagram, names, item) for item in range(len(members))]
     sizes = np.array([*map(_size, texts)])
     is_merged = bool((members.lengths > 1).any())
     if diagram.headings:
@@ -71,7 +102,7 @@ def scene_of(
     corner = _MARGIN + np.array([0, 2 * _LINE_HEIGHT * bool(diagram.headings)])
     centres, curves = layout.centres + corner, _curves(layout, corner, edges, strokes)
 
-    boxes, labels, first = [], [], members.values[members.starts[:-1]]
+    boxes, words, first = [], [], members.values[members.starts[:-1]]
     is_output = np.isin(first, net.graph.output_indices)
     for item, ((x, y), (width, height)) in enumerate(zip(centres, sizes, strict=True)):
         own, colour = members[item], KIND_COLOURS[kind[first[item]]]
@@ -85,10 +116,10 @@ def scene_of(
         boxes.append(Box(x, y, width, height, rounding, fill, colour, outline, tooltip))
         top = y - _LINE_HEIGHT * (len(texts[item]) - 1) / 2
         for row, (text, size) in enumerate(texts[item]):
-            labels.append(Label(x, top + row * _LINE_HEIGHT, text, size, ink_on(fill)))
+            words.append(Label(x, top + row * _LINE_HEIGHT, text, size, ink_on(fill)))
     for column, heading in enumerate(diagram.headings):
         x = centres[np.argmax(diagram.column == column), 0]
-        labels.append(Label(x, _MARGIN + _LINE_HEIGHT / 2, heading))
+        words.append(Label(x, _MARGIN + _LINE_HEIGHT / 2, heading))
 
     ends = np.concatenate([centres + sizes / 2, *(curve.points for curve in curves)])
     width, height = ends.max(0) + _MARGIN
@@ -100,24 +131,24 @@ def scene_of(
     entries += [colour_bar(scale) for scale in (strokes, fills) if scale is not None]
     if (most := edges.lengths.max(initial=0)) > 1:
         entries.append([f"wider lines hold more edges, up to {most:,} for one pair"])
-    return with_legend(Scene(width, height, curves, boxes, labels), entries, _MARGIN)
+    return with_legend(Scene(width, height, curves, boxes, words), entries, _MARGIN)
 
 
 def _lines(
-    blueprint: Blueprint, diagram: Diagram, item: int
+    blueprint: Blueprint, diagram: Diagram, names: Titles, item: int
 ) -> list[tuple[str, float]]:
     """The text of an item's box, with each line's font size."""
     graph, own = diagram.graph, diagram.members[item]
     if len(own) == 1:
-        name, shape = printable(graph.names[own[0]], 26), blueprint.shape_at(own[0])
+        lines, shape = names.lines(own[0], 26), blueprint.shape_at(own[0])
         details = [] if shape == (1,) else ["size " + "\u00d7".join(map(str, shape))]
     else:
         noun = "inputs" if own[0] < graph.n_inputs else "nodes"
-        name = f"{len(own):,} {noun if diagram.headings else 'more'}"
+        lines = [f"{len(own):,} {noun if diagram.headings else 'more'}"]
         units, edges = blueprint.sizes[own].sum(), graph.sources.lengths[own].sum()
         details = [f"{units:,} units"] * bool(units > len(own))
         details += [f"{edges:,} edges in"] * bool(edges and diagram.headings)
-    return [(name, FONT), *((detail, SMALL_FONT) for detail in details)]
+    return [(line, FONT) for line in lines] + [(line, SMALL_FONT) for line in details]
 
 
 def _size(lines: list[tuple[str, float]]) -> tuple[float, float]:

@@ -1,13 +1,16 @@
 """The shapes of which a picture is made. Lengths are in points, from the top left."""
 
 import unicodedata
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Literal, NamedTuple
 
 import numpy as np
 from jaxtyping import Float
 
 INK, GREY, LINE, PAPER = "#1f2933", "#5f6b7a", "#9aa5b1", "#ffffff"
 FONT, SMALL_FONT = 9.0, 7.5
+OPACITY = 0.4
+"""Of a ribbon."""
 
 
 class Box(NamedTuple):
@@ -30,6 +33,17 @@ class Curve(NamedTuple):
     width: float
 
 
+class Ribbon(NamedTuple):
+    """A translucent band that is level at both ends."""
+
+    left: float
+    right: float
+    start: Float[np.ndarray, " 2"]
+    """Its top and bottom on the left."""
+    stop: Float[np.ndarray, " 2"]
+    colour: str
+
+
 class Label(NamedTuple):
     x: float
     y: float
@@ -37,7 +51,7 @@ class Label(NamedTuple):
     text: str
     size: float = SMALL_FONT
     colour: str = GREY
-    centred: bool = True
+    anchor: Literal["start", "middle", "end"] = "middle"
 
     @property
     def baseline(self) -> float:
@@ -45,13 +59,14 @@ class Label(NamedTuple):
 
 
 class Scene(NamedTuple):
-    """Curves lie under boxes, and boxes under labels."""
+    """Ribbons and curves lie under boxes, and boxes under labels."""
 
     width: float
     height: float
     curves: list[Curve]
     boxes: list[Box]
     labels: list[Label]
+    ribbons: Sequence[Ribbon] = ()
 
 
 def printable(name: object, most: int) -> str:
