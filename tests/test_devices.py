@@ -20,8 +20,9 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import gffn
+from gffn.engine import planning_for
 
-from .graphs import normal, window_edges
+from .graphs import PLANS, normal, window_edges
 from .oracle import assert_close
 
 
@@ -144,6 +145,30 @@ def check_training(mesh):
         assert not np.allclose(many.net.flat_params(), net.flat_params())
 
 
+def check_normalisation(mesh):
+    net = gffn.from_edges(window_edges(3, 6, 3, 4), key=jax.random.key(0))
+    net, xs = net.with_batch_norm(), normal(0, 16, 3)
+    sharded = jax.device_put(xs, NamedSharding(mesh, P("data")))
+
+    def loss(net, xs):
+        ys, moved = net.on_batch(xs)
+        return jnp.mean(ys**3), moved
+
+    step = jax.jit(jax.grad(loss, has_aux=True))
+    expected = step(net, xs)
+    for plan in "cpu", "gpu":
+        with jax.set_mesh(mesh), planning_for(PLANS[plan]):
+            assert_close(step(net, sharded), expected)
+    options = {"epochs": 1, "batch_size": 6, "key": jax.random.key(1)}
+    one, many = (
+        gffn.fit(
+            net, xs[:15], xs[:15, 0], optimizer=optax.sgd(0.1), mesh=own, **options
+        )
+        for own in (None, mesh)
+    )
+    assert_close(many.net, one.net)
+
+
 if __name__ == "__main__":
     axis_types = [AxisType.Auto, AxisType.Explicit]
     if len(sys.argv) > 1:
@@ -157,5 +182,6 @@ if __name__ == "__main__":
         check_gradients(mesh)
     if len(sys.argv) == 1:
         check_derivatives(mesh)
+        check_normalisation(mesh)
     check_training(mesh)
     print("checked")

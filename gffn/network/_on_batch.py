@@ -19,6 +19,13 @@ def looks_at_batch(net: AbstractPacked) -> bool:
     return bool(net.structure.circuit.batch_norms) and not net.inference
 
 
+def statistics_of(net: AbstractPacked) -> dict[str, Array]:
+    """The frozen leaves that `on_batch` moves. Never tied, each is a whole column."""
+    circuit = net.structure.circuit
+    names = (circuit.columns[column].name for column in circuit.statistics)
+    return {name: net.frozen[name] for name in names}
+
+
 def on_batch[Net: AbstractPacked](
     net: Net, xs: Any, key: PRNGKeyArray | None
 ) -> tuple[Array, Net]:
@@ -48,7 +55,6 @@ def _on_batch(
     count, moved = len(point.x), {}
     for number, neuron in circuit.batch_norms.items():
         for field, correction in zip(STATISTICS, (1, count / (count - 1)), strict=True):
-            # Statistics are frozen and never tied, so their leaf is their whole column.
             column = circuit.body_columns[number][field]
             old, name = point.columns[column], circuit.columns[column].name
             new = (1 - neuron.momentum) * old + neuron.momentum * correction * found[

@@ -20,10 +20,24 @@ class Batches:
     """
 
     def __init__(
-        self, count: int, size: int | None, mesh: Mesh | None, key: PRNGKeyArray | None
+        self,
+        count: int,
+        size: int | None,
+        mesh: Mesh | None,
+        key: PRNGKeyArray | None,
+        is_normalised: bool = False,
     ):
         self.count, self.size = count, min(size or count, count)
+        # A lone last example has no variance. It joins the only other batch, or else
+        # sits out the epoch, a different example each time.
+        self.size += is_normalised and count == self.size + 1
         self.is_whole = self.size == count
+        if is_normalised and min(size or count, count) < 2:
+            raise ValueError(
+                "Batch normalisation needs two or more examples in a batch, but "
+                "`batch_size` or the data gives one."
+            )
+        count -= is_normalised and count % self.size == 1
         self.sizes = self.size, (count - 1) % self.size + 1
         self.slots = np.zeros((1, 0), int)
         if self.is_whole:

@@ -10,13 +10,20 @@ import numpy as np
 from jax.sharding import Mesh
 from jaxtyping import PRNGKeyArray
 
-from ..network import Network, is_by_node
+from ..network import Network, is_by_node, statistics_of
 from ._batches import Batches
 from ._examples import Examples, working_dtype
 from ._levenberg_marquardt import LevenbergMarquardt, LevenbergMarquardtTrainer
 from ._loop import Data, Limits, run
 from ._mesh import place
-from ._objective import Objective, Penalty, Terms, partition
+from ._objective import (
+    Objective,
+    Penalty,
+    Terms,
+    normalises,
+    partition,
+    with_statistics,
+)
 from ._optax import OptaxTrainer
 from ._precision import cast, cast_like, doubled, dtypes_of, widened
 from ._programs import Traced
@@ -60,12 +67,18 @@ class Job:
         params, rest = partition(place(self.model, mesh))
         state, examples = place(self.state, mesh), task.examples
         key = next_key(key, params, state)
-        batches = Batches(examples.count, batch_size, mesh, key)
+        is_normalised = normalises(self.model)
+        batches = Batches(examples.count, batch_size, mesh, key, is_normalised)
         key = place(_dropout_key(self.model, key), mesh)
         protocol = protocol_of(optimizer, widened(params), is_by_node(state))
         objective = self._objective(task, penalty, rest, dtypes_of(params))
 
-        adds_up = objective.is_sum and not (
+        if is_normalised and protocol.is_per_example:
+            raise ValueError(
+                "This optimiser wants each example's own gradient, which batch "
+                "normalisation does not leave. Pass `eqx.nn.inference_mode(net)`."
+            )
+        adds_up = objective.can_split and not (
             protocol.calls_loss or protocol.is_per_example
         )
         if batches.is_whole and not adds_up:
@@ -95,13 +108,15 @@ class Job:
         )
 
         def finish(end: Snapshot) -> tuple[Any, Any]:
-            params, state = optax_end(protocol, end, objective.dtypes)
-            return eqx.combine(params, rest), state
+            params, state, _ = optax_end(protocol, end, objective.dtypes)
+            return with_statistics(eqx.combine(params, rest), end.statistics), state
 
         start, data = (
             optax_start(protocol, params, state),
             Data(examples, batches, held_out),
         )
+        if is_normalised:
+            start = start._replace(statistics=statistics_of(objective.rest))
         return run(trainer, start, finish, data, self.limits, self.watch)
 
     def by_levenberg_marquardt(self, optimizer: LevenbergMarquardt) -> FitResult:

@@ -12,7 +12,7 @@ import jax.random as jr
 from jax.sharding import Mesh
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from ..network import Network
+from ..network import Network, looks_at_batch, statistics_of
 from ..neurons import evolve
 from ._examples import Examples
 from ._losses import Loss, Outputs, is_built_in, mean_loss
@@ -21,6 +21,8 @@ from ._precision import cast, cast_like, widened
 from ._programs import Traced, fingerprint, for_tracing
 
 type Penalty = Callable[[Any], Any]
+type Statistics = dict[str, Array] | None
+"""The frozen leaves that `on_batch` moves, if there are any."""
 
 
 def partition(model: Any) -> tuple[Any, Any]:
@@ -55,6 +57,19 @@ def predict(model: Any, xs: Array, key: PRNGKeyArray | None) -> Outputs:
     return outputs.reshape(len(xs), -1)
 
 
+def normalises(model: Any) -> bool:
+    """Whether training takes statistics from each batch, which must then be just itself."""
+    return isinstance(model, Network) and looks_at_batch(model)
+
+
+def with_statistics(model: Any, statistics: Statistics) -> Any:
+    if statistics is None:
+        return model
+    return evolve(
+        model, frozen=model.frozen | cast_like(statistics_of(model), statistics)
+    )
+
+
 class Terms(NamedTuple):
     loss: Loss
     penalty: Penalty | None = None
@@ -70,11 +85,16 @@ class Objective(eqx.Module):
 
     @property
     def is_sum(self) -> bool:
-        """Whether each example is known to add a term of its own.
-
-        A batch may then be taken in parts, or filled up with rows of weight 0.
-        """
+        """Whether each example's outputs are known to add a term of their own."""
         return is_built_in(self.terms.value.loss)
+
+    @property
+    def can_split(self) -> bool:
+        """Whether a batch may be taken in parts, or filled up with rows of weight 0."""
+        return self.is_sum and not normalises(self.rest)
+
+    def at(self, statistics: Statistics) -> Self:
+        return replace(self, rest=with_statistics(self.rest, statistics))
 
     def _model(self, params: Any) -> Any:
         if not isinstance(self.rest, Network):  # it may rely on its own dtypes
@@ -88,13 +108,23 @@ class Objective(eqx.Module):
         self, params: Any, batch: Examples, key: PRNGKeyArray | None
     ) -> Float[Array, ""]:
         """What training minimises."""
+        return self.and_statistics(params, batch, key)[0]
+
+    def and_statistics(
+        self, params: Any, batch: Examples, key: PRNGKeyArray | None
+    ) -> tuple[Float[Array, ""], Statistics]:
         model, penalty = self._model(params), self.terms.value.penalty
-        loss = self.loss(predict(model, batch.xs, key), batch)
+        if normalises(model):
+            batch = jax.tree.map(lambda array: array[: batch.count], batch)
+            outputs, moved = model.on_batch(batch.xs, key)
+            loss, statistics = self.loss(outputs, batch), statistics_of(moved)
+        else:
+            loss, statistics = self.loss(predict(model, batch.xs, key), batch), None
         if penalty is None:
-            return loss
+            return loss, statistics
         if shape := jnp.shape(extra := penalty(model)):
             raise ValueError(f"`penalty` must return a scalar, but gave shape {shape}.")
-        return loss + jnp.asarray(extra, loss.dtype)
+        return loss + jnp.asarray(extra, loss.dtype), statistics
 
     def outputs(self, params: Any, xs: Array) -> Outputs:
         """Those without dropout, of the parameters as they would be returned."""

@@ -20,7 +20,7 @@ from ._objective import Objective
 from ._precision import cast_like
 from ._protocol import Protocol
 from ._result import Stop
-from ._trainer import AbstractTrainer, Epoch, Scalar, Snapshot
+from ._trainer import AbstractTrainer, Epoch, Scalar, Snapshot, all_finite, select
 from ._wrappers import Plateaus, has_own_point, skips_nan, to_use
 
 
@@ -130,7 +130,7 @@ class OptaxTrainer(AbstractTrainer):
         end = jnp.minimum(self.n_steps, first + len(order))
         # Weights of 0 hide the filling from a sum, so one step serves for all batches.
         if short == full or (
-            self.objective.is_sum and not self.protocol.is_per_example
+            self.objective.can_split and not self.protocol.is_per_example
         ):
             return lax.fori_loop(first, end, step, tally)
         tally = lax.fori_loop(first, jnp.minimum(end, last), step, tally)
@@ -151,7 +151,9 @@ class OptaxTrainer(AbstractTrainer):
     ) -> Snapshot:
         point = laid_out(self.protocol, start.params)
         updates, state = self.protocol.update(grad, start.state, point, loss, value_fn)
-        end = Snapshot(packed(optax.apply_updates(point, updates)), state)
+        end = start._replace(
+            params=packed(optax.apply_updates(point, updates)), state=state
+        )
         # Some optimisers widen a dtype in their first step, which a loop does not allow.
         return cast_like(start, end)
 
@@ -167,6 +169,17 @@ class OptaxTrainer(AbstractTrainer):
             if self.protocol.is_per_example:
                 return self._per_example(params, batch, key)
             return jax.value_and_grad(value_fn)(params)
+
+        if start.statistics is not None:
+            objective = self.objective.at(start.statistics)
+            (loss, moved), grad = jax.value_and_grad(
+                lambda params: objective.and_statistics(packed(params), batch, key),
+                has_aux=True,
+            )(params)
+            # An optimiser may skip a batch that overflows, and so must the statistics.
+            moved = select(all_finite(moved), moved, start.statistics)
+            start = start._replace(statistics=moved)
+            return self.updated(start, loss, grad, value_fn), loss
 
         last = state[-1] if type(state) is tuple and state else None
         is_repeatable = key is None and self.n_batches == 1

@@ -30,7 +30,9 @@ def _round(
     first, (count, patience), dtype = carry.epoch, bounds, carry.best.dtype
 
     def held_out(snapshot: Snapshot, examples: Examples) -> Scalar:
-        loss = trainer.objective.held_out(trainer.params_of(snapshot), examples)
+        loss = trainer.objective.at(snapshot.statistics).held_out(
+            trainer.params_of(snapshot), examples
+        )
         return loss.astype(dtype)
 
     if validation is not None:  # the start is the first candidate

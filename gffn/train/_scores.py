@@ -62,7 +62,7 @@ class Scores(NamedTuple):
 def _evaluate(
     trainer: AbstractTrainer, snapshot: Snapshot, part: Examples, has_loss: bool
 ) -> tuple[Outputs, Scalar | None]:
-    objective = trainer.objective
+    objective = trainer.objective.at(snapshot.statistics)
     outputs = objective.outputs(trainer.params_of(snapshot), part.xs)
     loss = objective.loss(outputs, part) if has_loss else None
     return constrain((outputs, loss), objective.mesh)

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from ._objective import Objective
+from ._objective import Objective, Statistics
 from ._result import Stop
 
 type Scalar = Float[Array, ""]
@@ -17,6 +17,7 @@ type Scalar = Float[Array, ""]
 class Snapshot(NamedTuple):
     params: Any
     state: Any
+    statistics: Statistics = None
 
 
 class Epoch(NamedTuple):
