@@ -5,6 +5,7 @@ from .builders import free as free
 from .builders import from_edges as from_edges
 from .builders import init_from_data as init_from_data
 from .builders import mlp as mlp
+from .builders import refine as refine
 from .builders import share as share
 from .builders import unroll as unroll
 from .derivatives import attribute as attribute
@@ -17,6 +18,7 @@ from .derivatives import gradient_norms as gradient_norms
 from .derivatives import jacobian as jacobian
 from .derivatives import jacobian_method as jacobian_method
 from .derivatives import jvp as jvp
+from .derivatives import laplacian as laplacian
 from .derivatives import ntk as ntk
 from .derivatives import sensitivities as sensitivities
 from .derivatives import vjp as vjp
@@ -30,6 +32,7 @@ from .neurons import AbstractGeneralNeuron as AbstractGeneralNeuron
 from .neurons import AbstractRoutingNeuron as AbstractRoutingNeuron
 from .neurons import Add as Add
 from .neurons import AutodiffNeuron as AutodiffNeuron
+from .neurons import Band as Band
 from .neurons import Concatenate as Concatenate
 from .neurons import DiagonalQuadratic as DiagonalQuadratic
 from .neurons import GaussianBars as GaussianBars
@@ -43,6 +46,7 @@ from .neurons import Quadratic as Quadratic
 from .neurons import RotatedWavelet as RotatedWavelet
 from .neurons import Select as Select
 from .neurons import Softmax as Softmax
+from .neurons import Spline as Spline
 from .neurons import Transfer as Transfer
 from .neurons import VectorThreshold as VectorThreshold
 from .neurons import Wavelet as Wavelet
@@ -66,4 +70,5 @@ lazy from .train import fit as fit
 lazy from .train import group_lasso as group_lasso
 lazy from .train import uncertainty as uncertainty
 lazy from .viz import draw as draw
+lazy from .viz import plot_edges as plot_edges
 lazy from .viz import plot_history as plot_history

@@ -77,6 +77,17 @@ def triangle(values, n, offset):
     return jnp.zeros((len(values), n, n)).at[:, *np.triu_indices(n, offset)].set(values)
 
 
+def b_splines(neuron, x):
+    """By the recurrence of Cox and de Boor over all knots, as `[inputs, splines]`."""
+    (low, high), degree = neuron.span, neuron.degree
+    step = (high - low) / neuron.intervals
+    t, x = low + step * np.arange(-degree, neuron.intervals + degree + 1), x[:, None]
+    b = ((t[:-1] <= x) & (x < t[1:])).astype(x.dtype)
+    for k in range(1, degree + 1):
+        b = ((x - t[: -k - 1]) * b[:, :-1] + (t[k + 1 :] - x) * b[:, 1:]) / (k * step)
+    return b
+
+
 def body(neuron, inputs, cursor):
     x = jnp.concatenate([jnp.zeros(0, cursor.w.dtype), *(a.ravel() for a in inputs)])
     m, n = getattr(neuron, "size", None), len(x)
@@ -94,6 +105,9 @@ def body(neuron, inputs, cursor):
         case gffn.GaussianBars():
             w, c, s = cursor.units(m, n, n, n)
             return (w * jnp.exp(-((x - c) ** 2) / (2 * jnp.exp(s) ** 2))).sum(1)
+        case gffn.Spline():
+            w, c = cursor.units(m, n, n * (neuron.intervals + neuron.degree))
+            return w @ FUNCTIONS["silu"](x) + c @ b_splines(neuron, x).ravel()
         case gffn.RBF():
             c, s = cursor.units(m, n, 1 if neuron.width == "unit" else n)
             return (((x - c) / jnp.exp(s)) ** 2).sum(1)

@@ -9,8 +9,14 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import gffn
+from gffn.engine import planning_for
+from gffn.engine.native import walkable
 from gffn.network import by_node
 from gffn.neurons import rule_comparisons
+
+from .graphs import PLANS, normal
+from .oracle import assert_close
+from .test_random_graphs import value_jvp_vjp
 
 KEY = jr.key(0)
 
@@ -146,3 +152,36 @@ def test_files_and_graphs_hold_them(net, tmp_path):
 def test_a_parameter_that_is_no_number_is_refused(neuron):
     with pytest.raises(ValueError, match=r"Node 'a'.* must hold real numbers only"):
         gffn.Network({"x": 1}, {"a": (neuron, ["x"])}, key=KEY)
+
+
+class Plain(Powers):
+    """The same, with its partial derivatives left to JAX."""
+
+    term_partials = gffn.AbstractEdgewiseNeuron.term_partials
+    combine_partials = gffn.AbstractEdgewiseNeuron.combine_partials
+
+
+@pytest.mark.parametrize("kind", [Powers, Plain])
+@pytest.mark.parametrize("plan", ["cpu", "gpu", "loops"])
+def test_both_back_ends_run_them(kind, plan):
+    def expected(w, xs):
+        def layer(w, x):
+            (powers, weight, offsets, gain), n = jnp.split(w, [4, 6, 9], 1), x[:, None]
+            terms = weight * n + powers[:, ::2] * n**2 + powers[:, 1::2] * n**3
+            return gain[:, 0] * terms.sum(2) + offsets.sum(1)
+
+        a = layer(w[:20].reshape(2, 10), xs)
+        return layer(w[20:].reshape(1, 10), a)
+
+    net = gffn.Network({"x": 2}, {"a": (kind(), ["x"]), "b": (kind(1), ["a"])}, key=KEY)
+    w, xs = net.flat_params(), normal(0, 9, 2) / 3
+    with planning_for(PLANS[plan]):
+        actual = value_jvp_vjp(lambda w, xs: net.with_flat_params(w)(xs), w, xs)
+    assert_close(actual, value_jvp_vjp(expected, w, xs))
+
+
+def test_partials_from_jax_take_the_same_fast_paths():
+    net = gffn.Network({"x": 2}, {"a": (Plain(), ["x"])}, key=KEY)
+    circuit = net.structure.circuit
+    assert circuit.family(0).is_linear_in_parameters
+    assert walkable(circuit, PLANS["cpu"].native).all()

@@ -8,4 +8,5 @@ from ._from_edges import OUTPUT as OUTPUT
 from ._from_edges import from_edges as from_edges
 from ._heads import add_heads as add_heads
 from ._mlp import mlp as mlp
+from ._refine import refine as refine
 from ._unroll import unroll as unroll

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..graph import Indices, Ragged
+from ..graph import Indices, Ragged, distinct
 from ._circuit import Circuit
 
 # Fewer units than this gain too little from sharing a gather.
@@ -27,13 +27,17 @@ class Blocks(NamedTuple):
 def find_blocks(
     circuit: Circuit, atoms: Indices, smallest: int = SMALLEST_BLOCK
 ) -> Blocks:
-    """Merges atoms with equal lists of sources, if they have `smallest` units together."""
+    """Merges atoms with equal sources and constants, if they have `smallest` units."""
     sources, own = circuit.sources.take(atoms), np.arange(len(atoms))
+    _, variant = distinct(kind.constants for kind in circuit.atoms.kinds)
+    variant = variant[circuit.atoms.kind_of[atoms]]
     mixed = (sources.values * 2**32 + sources.positions + 1).astype(np.uint64)
     for _ in range(2):
         mixed = (mixed ^ (mixed >> np.uint64(31))) * np.uint64(0x9E3779B97F4A7C15)
     _, first, group = np.unique(
-        sources.sum(mixed), return_index=True, return_inverse=True
+        sources.sum(mixed) + variant.astype(np.uint64),
+        return_index=True,
+        return_inverse=True,
     )
     # The hash only proposes a leader; the lists themselves decide.
     leader = np.where(
@@ -42,7 +46,7 @@ def find_blocks(
     differences = sources.sum(
         (sources.take(leader).values != sources.values).astype(int)
     )
-    leader = np.where(differences == 0, leader, own)
+    leader = np.where((differences == 0) & (variant[leader] == variant), leader, own)
     together = np.bincount(leader, circuit.size[atoms], len(atoms))
     _, block = np.unique(
         np.where(together[leader] >= smallest, leader, own), return_inverse=True

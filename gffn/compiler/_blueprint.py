@@ -1,6 +1,7 @@
 """A network as it was declared, without its parameters."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -182,6 +183,19 @@ class Blueprint:
                 (v, replace(norm, momentum=None)) for v, norm in self.norms.items()
             ),
         )
+
+    def with_constants(self, new: Iterator[Kind]) -> Blueprint:
+        """Gives the nodes that have constants, nested ones included, these kinds in order."""
+
+        def replaced(kind: Kind | Blueprint) -> Kind | Blueprint:
+            if isinstance(kind, Blueprint):
+                return kind.with_constants(new)
+            return next(new) if kind.constants else kind
+
+        kinds, kind_of = distinct(
+            replaced(self.kinds[k]) for k in self.kind_of.tolist()
+        )
+        return replace(self, kinds=(*kinds,), kind_of=kind_of)
 
     def by_kind(self) -> list[tuple[Kind | Blueprint, Indices]]:
         vertices = self.graph.n_inputs + np.arange(len(self.kind_of))

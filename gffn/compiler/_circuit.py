@@ -1,5 +1,6 @@
 """Where every unit and parameter lives. This depends on the graph, never the device."""
 
+import math
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -7,7 +8,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
-from jaxtyping import Bool
+from jaxtyping import Bool, Float
 
 from ..graph import Indices, Ragged, depths, distinct, offsets, ranges, reachable
 from ..neurons import STATISTICS, BatchNorm, Shape, Transfer, takes_batch
@@ -34,6 +35,12 @@ class Column(NamedTuple):
     @property
     def size(self) -> int:
         return int(self.lengths.sum())
+
+    @property
+    def by_place(self) -> Shape:
+        """The shape in which the first axis counts an edge-wise neuron's places."""
+        own = self.shape if self.scope in ("edge", "unit") else ()
+        return self.size // math.prod(own), *own
 
 
 class TransferGroup(NamedTuple):
@@ -156,6 +163,25 @@ class Circuit:
         """The columns of their running means and variances."""
         own = [self.body_columns[number] for number in self.batch_norms]
         return tuple(columns[field] for columns in own for field in STATISTICS)
+
+    @cached_property
+    def constants(self) -> list[dict[str, Float[np.ndarray, "atoms ..."]]]:
+        """For each body, the constants of its atoms, in the order of `body_rank`."""
+        found = []
+        for number in range(len(self.bodies)):
+            own, place = np.unique(
+                self.atoms.kind_of[self.by_body[number]], return_inverse=True
+            )
+            values = [self.atoms.kinds[kind].constants for kind in own]
+            found.append(
+                {n: np.array([v[n] for v in values], float)[place] for n in values[0]}
+            )
+        return found
+
+    def edge_constants(self, number: int) -> dict[str, Float[np.ndarray, "edges ..."]]:
+        """A family's constants, laid out as its edge columns are."""
+        counts = (self.size * self.fan_in)[self.by_body[number]]
+        return {n: np.repeat(a, counts, 0) for n, a in self.constants[number].items()}
 
     @cached_property
     def pairings(self) -> list[tuple[int, int]]:

@@ -3,8 +3,8 @@
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
-from functools import cached_property
-from typing import Any, ClassVar, NamedTuple, cast
+from functools import cached_property, lru_cache
+from typing import Any, ClassVar, NamedTuple
 
 import equinox as eqx
 import jax
@@ -33,11 +33,13 @@ from ._skeleton import Skeleton
 
 @dataclass(frozen=True)
 class Family:
-    """Edge-wise neurons that differ at most in size, fan-in and transfer function."""
+    """Edge-wise neurons that differ at most in size, fan-in, transfer and constants."""
 
     skeleton: Skeleton
     fields: tuple[Field, ...]
     """Those of the edges, and then those of the units."""
+    constants: tuple[Field, ...] = ()
+    """What `term` reads besides. Each kind has its own values, and `neuron` has none."""
 
     @cached_property
     def edge_fields(self) -> tuple[str, ...]:
@@ -62,29 +64,39 @@ class Family:
         is_sum = REDUCTIONS[self.neuron.reduction].partials is None
         return self.neuron.linear_field() if is_sum else None
 
-    @cached_property
+    @property
     def is_linear_in_parameters(self) -> bool:
         """Whether the terms are summed, and each is a sum of parameters times f(x)."""
-        if self.linear_field is not None:
-            return True
-        if REDUCTIONS[self.neuron.reduction].partials is not None:
-            return False
-        x = (np.array([[-1], [1]]) * np.geomspace(1e-6, 1e9, 64)).astype(np.float32)
-        zeros = {
-            name: np.zeros((3, 1, 1, *self.shapes[name]), np.float32)
-            for name in self.edge_fields
-        }
-        probe = cast(Any, x[None])
-        # A partial derivative that involved a parameter would take on its shape.
-        partials = jax.eval_shape(
-            lambda params, x: evolve(self.neuron, **params).term_partials(x)[1],
-            zeros,
-            probe,
-        )
-        if {partial.shape[:3] for partial in partials.values()} != {probe.shape}:
-            return False
-        with jax.ensure_compile_time_eval(), np.errstate(all="ignore"):
-            return not np.asarray(evolve(self.neuron, **zeros).term(probe)).any()
+        return self.linear_field is not None or _is_linear_in_parameters(self)
+
+
+@lru_cache(maxsize=256)
+def _is_linear_in_parameters(family: Family) -> bool:
+    if REDUCTIONS[family.neuron.reduction].partials is not None:
+        return False
+    x = (np.array([[-1], [1]]) * np.geomspace(1e-6, 1e9, 64)).astype(np.float32)
+    zeros = {
+        name: np.zeros((1, 1, *family.shapes[name]), np.float32)
+        for name in family.edge_fields
+    }
+    constants = {
+        own.name: np.arange(1, own.n_numbers + 1, dtype=np.float32).reshape(own.shape)
+        for own in family.constants
+    }
+
+    def partials(params: dict[str, Any], x: Any) -> object:
+        return evolve(family.neuron, **params, **constants).term_partials(x)[1]
+
+    # `vmap` refuses to leave a result unmapped that depends on a mapped parameter.
+    mapped = jax.vmap(partials, (0, None), None, axis_size=1)
+    try:
+        jax.eval_shape(mapped, jax.tree.map(lambda a: a[None], zeros), x)
+    except ValueError:
+        return False
+    term = jax.jit(lambda x: evolve(family.neuron, **zeros, **constants).term(x))
+    with jax.disable_jit(False), jax.debug_nans(False), jax.debug_infs(False):
+        # Ahead of time, so that it runs at once even while JAX traces.
+        return not np.asarray(term.lower(x).compile()(x)).any()
 
 
 @dataclass(frozen=True)
@@ -122,10 +134,20 @@ class Kind:
     body: Body
     transfer: Skeleton
     shape: Shape
+    constants: frozendict[str, Any] = frozendict()
+    """The values of those of its family."""
 
     @property
     def size(self) -> int:
         return math.prod(self.shape)
+
+    @cached_property
+    def own_family(self) -> Family | None:
+        """Its family with its constants built in, for code that has no table of them."""
+        if not isinstance(self.body, Family):
+            return None
+        skeleton, _ = Skeleton.of(evolve(self.body.neuron, **self.constants))
+        return Family(skeleton, self.body.fields) if self.constants else self.body
 
     @cached_property
     def name(self) -> str:
@@ -167,7 +189,7 @@ class Kind:
         """The neuron that carries a node's part of the flat vector."""
         body, transfer = jax.tree.map(convert, self.split(values, fan_in))
         if isinstance(self.body, Family):
-            neuron = _set(self.body.neuron, size=self.size, **body)
+            neuron = _set(self.body.neuron, size=self.size, **self.constants, **body)
         else:
             skeleton = self.body.skeleton
             neuron = skeleton.build(body[slot.name] for slot in skeleton.slots)
@@ -197,8 +219,10 @@ def classify(neuron: AbstractNeuron, input_shapes: tuple[Shape, ...]) -> Classif
 
     The kind of an edge-wise neuron does not depend on `input_shapes`.
     """
+    constants = frozendict()
     if isinstance(neuron, AbstractEdgewiseNeuron):
-        body, shape, carried = _edgewise(neuron)
+        constants = frozendict({n: getattr(neuron, n) for n in neuron.constants()})
+        body, shape, carried = _edgewise(neuron, constants)
     elif isinstance(neuron, AbstractGeneralNeuron):
         body, shape, carried = _general(neuron, input_shapes)
     elif isinstance(neuron, AbstractRoutingNeuron):
@@ -212,13 +236,15 @@ def classify(neuron: AbstractNeuron, input_shapes: tuple[Shape, ...]) -> Classif
     if not math.prod(shape):
         raise ValueError(f"Its output is empty, of shape {shape}.")
     transfer, transfer_arrays = Skeleton.of(transfer_of(neuron))
-    return Classified(Kind(body, transfer, shape), carried, transfer_arrays)
+    return Classified(Kind(body, transfer, shape, constants), carried, transfer_arrays)
 
 
-def _edgewise(neuron: AbstractEdgewiseNeuron) -> tuple[Body, Shape, dict[str, Any]]:
+def _edgewise(
+    neuron: AbstractEdgewiseNeuron, constants: frozendict[str, Any]
+) -> tuple[Body, Shape, dict[str, Any]]:
     scopes = neuron.parameters()
     given = {name: getattr(neuron, name) for name in scopes}
-    bare = _set(neuron, size=1, transfer=None, **dict.fromkeys(scopes))
+    bare = _set(neuron, size=1, transfer=None, **dict.fromkeys([*scopes, *constants]))
     skeleton, _ = Skeleton.of(bare)
     if skeleton.slots:
         raise TypeError(
@@ -227,7 +253,8 @@ def _edgewise(neuron: AbstractEdgewiseNeuron) -> tuple[Body, Shape, dict[str, An
         )
     fields = [_field(name, scope) for name, scope in scopes.items()]
     fields.sort(key=lambda field: field.scope != "edge")
-    family = Family(skeleton, (*fields,))
+    fixed = [Field(name, "edge", np.shape(value)) for name, value in constants.items()]
+    family = Family(skeleton, (*fields,), (*fixed,))
     if family.shapes.get(linear := neuron.linear_field() or ""):
         raise ValueError(f"Its `linear_field`, `{linear}`, cannot have a `shape`.")
     carried = {name: _given(name, a) for name, a in given.items() if a is not None}

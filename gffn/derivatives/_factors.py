@@ -8,6 +8,7 @@ Most parameters affect one unit, so their Jacobian column is a product of two nu
 The rest go through their neuron's own VJP, once for each example and output.
 """
 
+import math
 from functools import cached_property
 from typing import NamedTuple
 
@@ -47,7 +48,7 @@ def _is_affine(family: Family) -> bool:
     """Whether the argument is w . x + b, as the constant partial derivatives tell."""
     if family.linear_field is None or len(family.unit_fields) != 1:
         return False
-    if family.neuron.reduction != "sum":
+    if family.neuron.reduction != "sum" or any(family.shapes.values()):
         return False
     probe = np.ones((1, 1, 1))
     neuron = evolve(family.neuron, **dict.fromkeys(family.unit_fields, probe))
@@ -191,6 +192,7 @@ class Factoring:
                 if on_edges
                 else units.row
             )
+            rows = np.repeat(rows, math.prod(column.shape))
             if number in self.separable_columns:
                 second, start = start + np.arange(len(rows)), start + len(rows)
             elif on_edges:

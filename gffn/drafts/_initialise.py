@@ -191,22 +191,27 @@ class _Initialiser:
             drawn[name] = kept.reshape(values.shape)
         total = np.zeros(len(lengths), self.dtype)
         if family.unit_fields and (family.linear_field is None or is_shifted):
-            total = segment_sums(host(_terms(evolve(neuron, **drawn), rest)), lengths)
+            constants = circuit.edge_constants(circuit.body_of[atoms[0]])
+            own = {name: a[edges].astype(self.dtype) for name, a in constants.items()}
+            terms = _terms(neuron, drawn | own, rest)
+            total = segment_sums(host(terms), lengths)
         for name in family.unit_fields:
             drawn[name] = draw(name, fan_in, total)
         return drawn
 
 
-def _terms(neuron: AbstractEdgewiseNeuron, x: Any) -> Any:
+def _terms(neuron: AbstractEdgewiseNeuron, fields: dict[str, Any], x: Any) -> Any:
     if (field := neuron.linear_field()) is not None:
-        return getattr(neuron, field) * x
-    return _compiled_terms(neuron, x)
+        return fields[field] * x
+    return _compiled_terms(neuron, fields, x)
 
 
 @jit_latest
-def _compiled_terms(neuron: AbstractEdgewiseNeuron, x: Any) -> Any:
+def _compiled_terms(
+    neuron: AbstractEdgewiseNeuron, fields: dict[str, Any], x: Any
+) -> Any:
     """One program, where each of the term's operations would else have its own."""
-    return jnp.broadcast_to(neuron.term(x), x.shape)
+    return jnp.broadcast_to(evolve(neuron, **fields).term(x), x.shape)
 
 
 def _with_transfer(family: Family, transfer: object) -> AbstractEdgewiseNeuron:

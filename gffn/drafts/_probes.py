@@ -130,7 +130,7 @@ def _check_rules(rules: Family | General | Transfer) -> None:
 
     for rule, scope in ("term", "edge"), ("combine", "unit"):
         if not _is_ours(getattr(cls, rule)):
-            fields = [field for field in rules.fields if field.scope == scope]
+            fields = [f for f in (*rules.fields, *rules.constants) if f.scope == scope]
             _check_elementwise(
                 f"`{rule}` of {cls.__name__}", partial(apply, rule), fields
             )

@@ -1,14 +1,15 @@
 """Finds the edges whose whole effect is small."""
 
-from typing import Any
+from typing import Any, cast
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Bool, Float
 
-from ..compiler import Family
+from ..compiler import Family, Kind
 from ..graph import Graph, Indices, Ragged, listing, offsets
-from ..neurons import REDUCTIONS, AbstractEdgewiseNeuron, evolve
+from ..neurons import REDUCTIONS, evolve
 from ..parameters import Entries, Expanded, jit_latest, weight_field
 
 _INPUTS = np.array([0, 0.25, 0.5, 0.75, 1, 1.5, 2, 3, 4, 8, 32, 1024], np.float32)
@@ -56,12 +57,21 @@ def _effects(net: Expanded) -> Float[np.ndarray, " edges"]:
             )
             for place, name in enumerate(family.edge_fields)
         }
-        sizes = np.abs(fields[weight].astype(float))
-        if family.neuron.linear_field() is None:
-            sizes = np.maximum(sizes, _largest_terms(evolve(family.neuron, **fields)))
         # An edge has a run of weights, as long as its source, for each unit of its target.
         n_units = entries.blueprint.sizes[entries.target[edges]]
         runs = np.repeat(entries.width[edges], n_units)
+        for name, *_ in family.constants:
+            kinds = map(entries.blueprint.kind_at, entries.target[edges].tolist())
+            own = np.array([cast(Kind, kind).constants[name] for kind in kinds])
+            fields[name] = np.repeat(own, n_units * entries.width[edges], 0)
+        neuron, sizes = (
+            evolve(family.neuron, **fields),
+            abs(fields[weight].astype(float)),
+        )
+        if (grid := neuron.grid()) is not None:
+            sizes = np.asarray(_largest_on(family, fields, grid), float)
+        elif neuron.linear_field() is None:
+            sizes = np.maximum(sizes, _largest_terms(family, fields))
         gains, stays = _gains(entries, family, entries.target[edges], values)
         sizes = np.nan_to_num(sizes * np.repeat(gains, runs), nan=np.inf, posinf=np.inf)
         sizes[np.repeat(stays, runs)] = np.nan
@@ -71,9 +81,15 @@ def _effects(net: Expanded) -> Float[np.ndarray, " edges"]:
 
 
 @jit_latest
-def _largest_terms(neuron: AbstractEdgewiseNeuron) -> Any:
+def _largest_on(family: Family, fields: dict[str, Any], grid: Any) -> Any:
+    neuron = evolve(family.neuron, **fields)
+    return jax.lax.map(lambda x: abs(neuron.term(x)), grid).max(0)
+
+
+@jit_latest
+def _largest_terms(family: Family, fields: dict[str, Any]) -> Any:
     """Beyond inputs of size 1, a term counts relative to the input's square."""
-    largest = 0.0
+    neuron, largest = evolve(family.neuron, **fields), 0.0
     for x in np.append(_INPUTS, -_INPUTS).tolist():
         # A NaN here only says that `x` lies outside the term's domain.
         largest = jnp.fmax(largest, abs(neuron.term(jnp.array([x]))) / max(1, x * x))

@@ -12,6 +12,7 @@ from ._primitive import planning_for as planning_for
 from ._route import Route as Route
 from ._route import route as route
 from ._sweeps import Point as Point
+from ._sweeps import jet_channels as jet_channels
 from ._sweeps import plan_for as plan_for
 from ._sweeps import with_baseline as with_baseline
 from ._varying import varying_like as varying_like

@@ -11,6 +11,7 @@ from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jaxtyping import Array
 
@@ -75,6 +76,7 @@ def execute(
 ) -> Bundle:
     if jax.export.is_symbolic_dim(batch := operands.point.x.shape[-2]):
         n_shards = 1
+    device = _sweeps.device_for(call.route, device)
     with jax.default_matmul_precision(call.precision):
         if call.maps:
             return _mapped(call, device, operands, n_shards)
@@ -177,7 +179,19 @@ def _sweep(call: Call, device: Device, operands: Operands) -> Bundle:
         point, linear = operands
         own = linear[:2] if linear else ()
         return Bundle(*members.sweep(call.route, call.sweep, device, point, *own))
-    point, linear = per_example(jnp.transpose, operands)
+    # The channels of jets join the batch: apart for XLA alone, and else side by side.
+    channels, batch = call.route.channels, len(operands.point.x)
+    order = (2, 1, 0) if device.native is None else (2, 0, 1)
+
+    def as_rows(array: Array) -> Array:
+        array = array.reshape(batch, channels, array.shape[1] // channels)
+        return lax.collapse(array.transpose(order), 1)
+
+    def as_examples(rows: Array) -> Array:
+        rows = rows.reshape([(batch, channels, len(rows))[axis] for axis in order])
+        return lax.collapse(rows.transpose(np.argsort(order)), 1)
+
+    point, linear = per_example(jnp.transpose if channels == 1 else as_rows, operands)
     if call.sweep == "knockout":
         results = Bundle([], _sweeps.knock_out(call.route, device, point))
     elif linear is None:
@@ -193,4 +207,4 @@ def _sweep(call: Call, device: Device, operands: Operands) -> Bundle:
     else:
         backprop = _on_batch.backprop if call.route.on_batch else _sweeps.backprop
         results = Bundle(*backprop(call.route, device, point, linear.rows))
-    return results_per_example(jnp.transpose, results)
+    return results_per_example(jnp.transpose if channels == 1 else as_examples, results)

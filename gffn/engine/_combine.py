@@ -1,10 +1,9 @@
 """An edge-wise unit's argument, from the sum or other reduction of its terms."""
 
 import jax.numpy as jnp
-from jax.typing import ArrayLike
 from jaxtyping import Array
 
-from ..neurons import REDUCTIONS, AbstractEdgewiseNeuron
+from ..neurons import REDUCTIONS, AbstractEdgewiseNeuron, Partials
 
 
 def _share(neuron: AbstractEdgewiseNeuron, fan_in: Array) -> Array | float:
@@ -17,7 +16,7 @@ def combine(neuron: AbstractEdgewiseNeuron, total: Array, fan_in: Array) -> Arra
 
 def combine_partials(
     neuron: AbstractEdgewiseNeuron, total: Array, fan_in: Array
-) -> tuple[ArrayLike, dict[str, ArrayLike]]:
+) -> Partials:
     share = _share(neuron, fan_in)
     by_total, by_field = neuron.combine_partials(total * share, fan_in)
     return by_total * share, by_field

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jaxtyping import Array
 
+from ..compiler.native import Cpu
 from ..compiler.xla import Index, Tables
 from ._segmented import SegmentedArray
 
@@ -22,7 +23,8 @@ class Baseline(NamedTuple):
 class Frame:
     """`d_` marks tangents in the direct sweep and cotangents in back-propagation.
 
-    Arrays of rows have shape `[rows + 1, batch]`, and their last row stays zero.
+    Arrays of rows have shape `[rows + 1, batch]`, and their last row stays zero. A
+    column has its `Column.by_place` shape.
     """
 
     x: Array
@@ -45,6 +47,10 @@ class Frame:
     held: SegmentedArray | None = None
     """For each row, whether a knock-out keeps it at the baseline's value."""
     on_batch: bool = False
+    channels: int = 1
+    """So many entries of the batch make one jet; see `Route.channels`."""
+    cpu: Cpu | None = None
+    """Set if XLA's steps can call native code."""
 
     def __post_init__(self) -> None:
         self.d_values = SegmentedArray(self.values.shape, self.values.dtype)

@@ -9,13 +9,14 @@ is known, and lets `vmap` widen the batch in place of mapping the sweeps.
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import lru_cache, partial
-from typing import Any
+from typing import Any, NoReturn
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.core import ShapedArray
+from jax.experimental import jet
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 from jaxtyping import Array, Float
@@ -156,11 +157,12 @@ def _abstract(*avals: Any, call: Call) -> list[Any]:
 
     columns = [typed(maps, point.columns[c].shape[-1]) for c in call.result_columns]
     if call.sweep == "backprop":
-        return [*columns, typed(maps + 1, len(route.entries))]
+        return [*columns, typed(maps + 1, route.channels * len(route.entries))]
     if call.sweep == "knockout":
         return [typed(maps + 1, len(route.circuit.ports) * len(route.exits))]
     residuals = residual_rows(route, point) if call.sweep == "linearise" else ()
-    return columns + [typed(maps + 1, n) for n in (len(route.exits), *residuals)]
+    lengths = len(route.exits), *residuals
+    return columns + [typed(maps + 1, route.channels * n) for n in lengths]
 
 
 def _lower(platform: str, context: Any, *arguments: Any, call: Call) -> Any:
@@ -215,7 +217,8 @@ def _jvp(primals: Sequence[Array], tangents: Sequence[Any], *, call: Call) -> An
         results, point = _linearise(call, point)
     columns = tuple(c for c, dot in enumerate(dots.point.columns) if not _is_zero(dot))
     x_dot = jnp.zeros_like(point.x[..., :0]) if _is_zero(dots.point.x) else dots.point.x
-    route = replace(call.route, entries=np.arange(x_dot.shape[-1]), columns=columns)
+    entries = np.arange(x_dot.shape[-1] // call.route.channels)
+    route = replace(call.route, entries=entries, columns=columns)
     column_dots = [_map_fully(call, point, dots.point.columns[c]) for c in columns]
     linear = Operands(point, Bundle(column_dots, x_dot))
     y_dot = _bind(replace(call, route=route, sweep="direct"), linear).rows
@@ -322,6 +325,14 @@ def _batch(leaves: Sequence[Array], axes: Sequence[int | None], *, call: Call) -
     return results, [axis] * len(results)
 
 
+def _refuse_jet(*_: object, **__: object) -> NoReturn:
+    raise NotImplementedError(
+        "A network has no rule for `jax.experimental.jet`. `gffn.laplacian` gives its "
+        "gradients and Laplacians in one sweep, and nested `jax.jvp` any other order."
+    )
+
+
+jet.jet_rules[sweep_p] = _refuse_jet
 ad.primitive_jvps[sweep_p] = _jvp
 ad.primitive_transposes[sweep_p] = _transpose
 batching.primitive_batchers[sweep_p] = _batch

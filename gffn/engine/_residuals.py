@@ -3,6 +3,7 @@
 from functools import lru_cache
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
@@ -32,7 +33,16 @@ def _slope_reads_argument(transfer: Transfer, family: Family | None) -> bool:
     def rules(argument: Array, other: Array) -> object:
         if family is None:
             return transfer.slope(argument, other)
-        neuron = evolve(family.neuron, **dict.fromkeys(family.unit_fields, other))
+        neuron = evolve(
+            family.neuron,
+            **{
+                name: jnp.broadcast_to(
+                    other.reshape(1, 1, 1, *[1] * len(shape)), (1, 1, 1, *shape)
+                )
+                for name, scope, shape in family.fields
+                if scope == "unit"
+            },
+        )
         z = neuron.combine(argument, other)
         return transfer.slope(z, other), neuron.combine_partials(argument, other)
 

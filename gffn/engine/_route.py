@@ -30,6 +30,11 @@ class Route:
     """
     on_batch: bool = False
     """Whether normalising units take the statistics of the batch, which then stays whole."""
+    channels: int = 1
+    """With more than one, each row carries a *jet*: its value, its slopes in some
+    directions, and the sum of its second derivatives in these. An example then has its
+    rows once for each channel. Only inputs can be entries, and there is no dropout.
+    """
 
     @cached_property
     def _key(self) -> tuple[Blueprint, bytes]:
@@ -40,6 +45,7 @@ class Route:
             self.local,
             self.has_baseline,
             self.on_batch,
+            self.channels,
         )
 
     def __hash__(self) -> int:

@@ -17,10 +17,12 @@ from ._frame import Baseline, Frame
 from ._residuals import n_argument_rows
 from ._route import Route
 from ._segmented import SegmentedArray
-from .native import cpu, gpu, walkable
+from .native import CHANNELS, cpu, gpu, walkable
 from .native.cpu import Port, Walker
 
 Rows = Float[Array, "rows batch"]
+# XLA is fastest with code for each direction of a jet, so their number needs a bound.
+_MOST_DIRECTIONS = 16
 
 
 class Point(NamedTuple):
@@ -43,8 +45,8 @@ def with_baseline(
 
 
 def _keeps_arguments(route: Route, point: Point) -> bool:
-    """Dropout overwrites the values that slopes may use, and secants need both."""
-    return point.scale is not None or route.has_baseline
+    """Dropout overwrites the values that slopes may use, and secants and jets need both."""
+    return point.scale is not None or route.has_baseline or route.channels > 1
 
 
 def residual_rows(route: Route, point: Point) -> tuple[int, int]:
@@ -53,7 +55,11 @@ def residual_rows(route: Route, point: Point) -> tuple[int, int]:
     return circuit.n_rows + 1, n_argument_rows(circuit, _keeps_arguments(route, point))
 
 
-def _frame(route: Route, point: Point) -> Frame:
+def _by_place(route: Route, number: int, column: Array) -> SegmentedArray:
+    return SegmentedArray.of(column.reshape(route.circuit.columns[number].by_place))
+
+
+def _frame(route: Route, device: Device, point: Point) -> Frame:
     values, arguments = (
         SegmentedArray((length, point.x.shape[1]), point.x.dtype)
         if known is None
@@ -66,15 +72,22 @@ def _frame(route: Route, point: Point) -> Frame:
     if point.scale is not None:
         padded = jnp.pad(point.scale, ((0, 1), (0, 0)), constant_values=1)
         scale = SegmentedArray.of(padded[route.circuit.scale_places])
-    params = [SegmentedArray.of(column) for column in point.columns]
-    keeps = _keeps_arguments(route, point)
+    params = [
+        _by_place(route, *column)
+        for column in enumerate(point.columns[: len(route.circuit.columns)])
+    ]
+    own = (
+        device.native if isinstance(device.native, Cpu) and cpu.is_available() else None
+    )
     return Frame(
         point.x,
         params,
         values,
         arguments,
         scale,
-        keeps_arguments=keeps,
+        keeps_arguments=_keeps_arguments(route, point),
+        channels=route.channels,
+        cpu=own,
         on_batch=route.on_batch,
     )
 
@@ -88,7 +101,31 @@ def plan_for(route: Route, visit: np.ndarray, device: Device) -> Plan:
     )
     if processor is None or is_off:
         return plan_of(route.blueprint, visit, device)
-    return plan_of(route.blueprint, visit, device, walkable(route.circuit, processor))
+    can_walk = walkable(route.circuit, processor, route.channels)
+    return plan_of(route.blueprint, visit, device, can_walk)
+
+
+def device_for(route: Route, device: Device) -> Device:
+    """Jets go without native code unless it walks some of them, as XLA alone then keeps
+    each channel's examples together. A walk needs each jet's channels together.
+    """
+    if route.channels == 1 or (
+        isinstance(device.native, Cpu)
+        and route.channels in CHANNELS
+        and any(isinstance(s, Walk) for s in plan_for(route, route.needed, device))
+    ):
+        return device
+    return replace(device, native=None)
+
+
+def jet_channels(route: Route, device: Device) -> int:
+    """The length of the jets that carry the inputs' directions fastest."""
+    n_inputs = max(route.circuit.n_input_rows, 1)
+    walked = min(CHANNELS, key=lambda own: -(-n_inputs // (own - 2)) * (own + 1))
+    if device_for(replace(route, channels=walked), device).native is not None:
+        return walked
+    count = -(-n_inputs // _MOST_DIRECTIONS)
+    return -(-n_inputs // count) + 2
 
 
 def _is_one_walk(plan: Plan, device: Device) -> bool:
@@ -101,35 +138,42 @@ def _is_one_walk(plan: Plan, device: Device) -> bool:
 def _walker(walk: Any, device: Device, point: Point, frame: Frame) -> Walker:
     assert isinstance(device.native, Cpu)
     return Walker(
-        walk, device.native, *point[:3], frame.values, frame.arguments, frame.baseline
+        walk,
+        device.native,
+        *point[:3],
+        frame.values,
+        frame.arguments,
+        frame.baseline,
+        frame.channels,
     )
 
 
 def needs_residuals(route: Route, device: Device, x: Array) -> bool:
     """Whether derivatives gain from them. Tile by tile, it can pay to work them out again."""
-    batch = x.shape[-2]
+    batch, device = x.shape[-2], device_for(route, device)
     if isinstance(device.native, Cpu) and _is_one_walk(
         plan_for(route, route.needed, device), device
     ):
         size = math.prod(x.shape[:-1]) * route.circuit.n_rows * x.dtype.itemsize
-        return size <= device.native.most_kept_bytes
+        return size * route.channels <= device.native.most_kept_bytes
     return tile_shape(route, device, batch)[0] == 1
 
 
 def tile_shape(route: Route, device: Device, batch: int) -> tuple[int, int]:
     """How many tiles a batch takes, and of how many examples, padding included."""
-    if (count := device.xla.n_tiles(batch)) == 1 or route.on_batch:
+    if (count := device.xla.n_tiles(batch * route.channels)) == 1 or route.on_batch:
         return 1, batch
     plan = plan_for(route, route.needed, device)
     is_tiled = any(not isinstance(s, Walk) and xla.needs_tiles(s) for s in plan)
-    return (count, -(-batch // (16 * count)) * 16) if is_tiled else (1, batch)
+    size = -(-batch // (16 * count)) * 16
+    return (-(-batch // size), size) if is_tiled else (1, batch)
 
 
 def forward(
     route: Route, device: Device, point: Point, keeps: bool
 ) -> tuple[Rows, Point]:
     """Definition 7: the values at the exits, and with `keeps` the point's residuals."""
-    frame = _frame(route, point)
+    frame = _frame(route, device, point)
     frame.values.set(np.arange(len(point.x)), point.x)
     if _is_one_walk(plan := plan_for(route, route.needed, device), device):
         y = _walker(plan[0], device, point, frame).forward(
@@ -155,7 +199,7 @@ def forward(
 
 def _baseline(route: Route, device: Device, point: Point) -> Baseline:
     alone = Point(point.columns, point.columns[-1][:, None], None)
-    frame = _frame(route, forward(route, device, alone, keeps=True)[1])
+    frame = _frame(route, device, forward(route, device, alone, keeps=True)[1])
     return Baseline(frame.values, frame.arguments)
 
 
@@ -171,10 +215,10 @@ def knock_out(route: Route, device: Device, point: Point) -> Rows:
         # Even dense levels are walked, as little of them may be downstream.
         in_rows = atoms[np.argsort(circuit.row[atoms])]
         walk = Walk(circuit, range(circuit.level.max() + 1), in_rows)
-        frame = replace(_frame(route, point), baseline=baseline)
+        frame = replace(_frame(route, device, point), baseline=baseline)
         effects = _walker(walk, device, point, frame).knock_out(route.exits)
     else:
-        frame = _frame(route, forward(route, device, point, keeps=True)[1])
+        frame = _frame(route, device, forward(route, device, point, keeps=True)[1])
         effects = xla.knock_out(route, device, replace(frame, baseline=baseline))
     return lax.collapse(effects, 0, 2)
 
@@ -186,7 +230,7 @@ def _derivative_frame(
     can_recompute = _is_one_walk(plan, device) and (route.visited == route.needed).all()
     if point.values is None and not can_recompute:
         _, point = forward(route, device, point, keeps=True)
-    frame = _frame(route, point)
+    frame = _frame(route, device, point)
     if route.has_baseline:
         frame.baseline = _baseline(route, device, point)
     frame.local, is_input = route.local, route.entries < len(point.x)
@@ -206,7 +250,9 @@ def direct(
         return _walker(plan[0], device, point, frame).direct(
             entries, entry_dots, own, exits, route.local
         )
-    frame.d_params = dict(zip(route.columns, map(SegmentedArray.of, dots), strict=True))
+    frame.d_params = {
+        c: _by_place(route, c, dot) for c, dot in zip(route.columns, dots, strict=True)
+    }
     given = SegmentedArray.of(entry_dots)
     frame.d_values.add(route.entries[is_input], given.read(np.flatnonzero(is_input)))
     if frame.d_entries:
@@ -238,7 +284,8 @@ def backprop(
             found.get(c, jnp.zeros_like(point.columns[c])) for c in route.columns
         ], entry_bars
     frame.d_params = {
-        c: SegmentedArray(point.columns[c].shape, point.x.dtype) for c in route.columns
+        c: SegmentedArray(route.circuit.columns[c].by_place, point.x.dtype)
+        for c in route.columns
     }
     frame.d_values.add(route.exits, exit_bars)
     to_inputs = bool(is_input.any())
@@ -249,7 +296,7 @@ def backprop(
             cpu.backprop(_walker(stage, device, point, frame), frame, to_inputs)
         else:
             gpu.backprop(stage, frame, device, to_inputs)
-    bars = [column.array() for column in frame.d_params.values()]
+    bars = [column.array().ravel() for column in frame.d_params.values()]
     if frame.d_entries is not None:
         inputs = route.entries[is_input]
         frame.d_entries.set(inputs, frame.d_values.read(inputs))

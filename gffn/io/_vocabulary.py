@@ -23,7 +23,7 @@ _MEMBERS = {
         neurons,
         "Perceptron VectorThreshold RBF HyperBF GaussianBars Quadratic "
         "DiagonalQuadratic Wavelet RotatedWavelet Add Multiply Concatenate Select "
-        "Softmax AutodiffNeuron UnitTransfers",
+        "Softmax AutodiffNeuron UnitTransfers Spline",
     ),
     "gffn.neat": (neurons, "NeatNeuron NamedFunction CustomAggregation"),
     "equinox": (eqx, "Partial"),

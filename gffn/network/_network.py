@@ -377,9 +377,9 @@ class Network(AbstractPacked):
         """Removes the edges whose effect is `below` a size, or the weakest `fraction`.
 
         An edge's effect is the most that it adds to a unit's sum for an input between -1
-        and 1: for a perceptron, its largest weight. Edges stay if they have no weight, or
-        if a zero would still count, as in a mean or a product. A `fraction` spares the
-        strongest path to each output.
+        and 1, or in a spline's span: for a perceptron, its largest weight. Edges stay if
+        they have no weight, or if a zero would still count, as in a mean or a product. A
+        `fraction` spares the strongest path to each output.
 
         `net.subnetwork(net.outputs)` then drops the nodes that reach no output.
         """

@@ -1,12 +1,15 @@
 """The neuron interfaces, transfer functions and kinds, each with its own rules."""
 
 from ._autodiff import AutodiffNeuron as AutodiffNeuron
+from ._band import Band as Band
+from ._band import written_out as written_out
 from ._bars import GaussianBars as GaussianBars
 from ._base import AbstractEdgewiseNeuron as AbstractEdgewiseNeuron
 from ._base import AbstractGeneralNeuron as AbstractGeneralNeuron
 from ._base import AbstractNeuron as AbstractNeuron
 from ._base import AbstractRoutingNeuron as AbstractRoutingNeuron
 from ._base import Draw as Draw
+from ._base import Partials as Partials
 from ._base import PerEdge as PerEdge
 from ._base import PerUnit as PerUnit
 from ._base import Shape as Shape
@@ -39,6 +42,7 @@ from ._parameter_free import Concatenate as Concatenate
 from ._parameter_free import Multiply as Multiply
 from ._parameter_free import Select as Select
 from ._parameter_free import Softmax as Softmax
+from ._partials import slope_of as slope_of
 from ._perceptron import Perceptron as Perceptron
 from ._quadratic import DiagonalQuadratic as DiagonalQuadratic
 from ._quadratic import Quadratic as Quadratic
@@ -47,6 +51,8 @@ from ._radial import RBF as RBF
 from ._radial import HyperBF as HyperBF
 from ._reductions import REDUCTIONS as REDUCTIONS
 from ._reindex import follow as follow
+from ._spline import Spline as Spline
+from ._spline import covering as covering
 from ._threshold import VectorThreshold as VectorThreshold
 from ._transfers import TRANSFERS as TRANSFERS
 from ._transfers import Transfer as Transfer
@@ -54,5 +60,6 @@ from ._transfers import TransferLike as TransferLike
 from ._transfers import UnitTransfers as UnitTransfers
 from ._transfers import as_transfer as as_transfer
 from ._transfers import has_slope as has_slope
+from ._transfers import obeying_slopes as obeying_slopes
 from ._wavelet import RotatedWavelet as RotatedWavelet
 from ._wavelet import Wavelet as Wavelet

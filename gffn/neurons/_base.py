@@ -11,13 +11,15 @@ import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
+from ._band import Band
 from ._module import AbstractCopyable, evolve
+from ._partials import partials_of
 from ._reductions import REDUCTIONS
 from ._reindex import OldPlaces
 from ._transfers import TRANSFERS, as_transfer
 
 Shape = tuple[int, ...]
-Partials = tuple[ArrayLike, dict[str, ArrayLike]]
+Partials = tuple[ArrayLike, dict[str, ArrayLike | Band]]
 
 # A parameter is `None` in a declaration and an array wherever a rule runs.
 Parameter = Any
@@ -105,8 +107,9 @@ class AbstractEdgewiseNeuron(AbstractNeuron):
     examples at once, with the parameter fields holding arrays that broadcast against
     the argument, so they must not depend on shapes or on `size`. `term` may use the
     `PerEdge` fields and `combine` the `PerUnit` ones. Both the JVP and the VJP follow
-    from their partial derivatives. A field with a `shape` has those axes last, after
-    the ones that broadcast, and so does the partial derivative by it.
+    from their partial derivatives, which JAX finds unless you give them. A field with a
+    `shape` has those axes last, after the ones that broadcast, and so does the partial
+    derivative by it, unless that is a `Band`.
 
     In the flat vector the units follow each other, each with its `PerEdge` fields and
     then its `PerUnit` fields, in the order of `parameters`.
@@ -132,9 +135,9 @@ class AbstractEdgewiseNeuron(AbstractNeuron):
     def term(self, x: Array) -> Array:
         """What an edge that carries `x` contributes."""
 
-    @abc.abstractmethod
     def term_partials(self, x: Array) -> Partials:
         """The derivative of `term` by `x`, and by each `PerEdge` field."""
+        return self._partials_by_jax(type(self).term, PerEdge, x)
 
     def combine(self, total: Array, fan_in: Array) -> Array:
         """The transfer function's argument, given the reduced terms."""
@@ -142,7 +145,38 @@ class AbstractEdgewiseNeuron(AbstractNeuron):
 
     def combine_partials(self, total: Array, fan_in: Array) -> Partials:
         """The derivative of `combine` by `total`, and by each `PerUnit` field."""
-        return 1.0, {}
+        if type(self).combine is AbstractEdgewiseNeuron.combine:
+            return 1.0, {}
+        return self._partials_by_jax(type(self).combine, PerUnit, total, fan_in)
+
+    def _partials_by_jax(
+        self, rule: Callable, scope: type, x: Array, *others: Array
+    ) -> Partials:
+        def apply(x: Array, **fields: Array) -> Array:
+            return jnp.asarray(
+                rule(evolve(self, **fields), x, *others), jnp.result_type(x, float)
+            )
+
+        scopes = self.parameters().items()
+        shapes = {name: (*own.shape,) for name, own in scopes if isinstance(own, scope)}
+        fields = {name: getattr(self, name) for name in shapes}
+        by_x, by_field = partials_of(apply, x, fields, shapes)
+        return by_x, {**by_field}
+
+    def constants(self) -> dict[str, str]:
+        """Static fields, of floats, in which nodes may differ and still run together.
+
+        `term` may get each as an array, like a `PerEdge` field. Each names the parameter
+        to which it gives its meaning, and is frozen and tied with that in `adapt`.
+        """
+        return {}
+
+    def grid(self) -> Float[np.ndarray, " points ..."] | None:
+        """Inputs that show the whole of `term`, for pruning and plots, if it has a range.
+
+        Its last axes broadcast against the fields.
+        """
+        return None
 
     def linear_field(self) -> str | None:
         """The field `w` if `term` is just `w * x`. Its sums run as matrix products."""

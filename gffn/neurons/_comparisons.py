@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
+from ._band import written_out
 from ._base import (
     AbstractEdgewiseNeuron,
     AbstractGeneralNeuron,
@@ -104,6 +105,7 @@ def _elementwise(
     trailing = {name: array.shape[x.ndim :] for name, array in fields.items()}
 
     def spread(array: Any, own: Shape = ()) -> Array:
+        array = written_out(array, own)
         array = jnp.broadcast_to(jnp.asarray(array, x.dtype), shape + own)
         return array.reshape(math.prod(shape), *own)
 

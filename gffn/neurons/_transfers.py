@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from ._module import AbstractCopyable
+from ._module import AbstractCopyable, evolve
 from ._saturation import GAUSSIAN_REACH, bounded
 
 
@@ -76,6 +76,17 @@ def has_slope(transfer: Callable) -> bool:
     if isinstance(transfer, UnitTransfers):
         return all(isinstance(part, Transfer) for part in transfer.transfers)
     return isinstance(transfer, Transfer)
+
+
+def obeying_slopes(transfer: Callable) -> Callable:
+    """The same function, which JAX differentiates by its hand-written slopes."""
+    if isinstance(transfer, UnitTransfers):
+        return UnitTransfers(tuple(map(obeying_slopes, transfer.transfers)))
+    if not isinstance(transfer, Transfer):
+        return transfer
+    function = jax.custom_jvp(lambda z: transfer(z))
+    function.defjvps(lambda z_dot, y, z: z_dot * transfer.slope(z, y))
+    return evolve(transfer, function=function)
 
 
 def start_of(transfer: Callable, deep: bool) -> Start:

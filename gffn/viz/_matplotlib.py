@@ -21,7 +21,7 @@ _POINTS_PER_INCH, _LARGEST_INCHES = 72, 40
 _ALIGNMENTS = {"start": "left", "middle": "center", "end": "right"}
 
 
-def _pyplot() -> Any:
+def pyplot() -> Any:
     try:
         return plt
     except ImportError as error:
@@ -80,7 +80,7 @@ def draw(
     )
     if ax is None:
         inches = np.array([scene.width, scene.height]) / _POINTS_PER_INCH
-        figure = _pyplot().figure(
+        figure = pyplot().figure(
             figsize=inches * min(1, _LARGEST_INCHES / inches.max())
         )
         return _paint(scene, figure.add_axes((0, 0, 1, 1)))
@@ -164,7 +164,7 @@ def plot_history(
             "Expected a history with `loss` and `validation_loss`, such as "
             f"`gffn.fit(...).history`, but got {type(history).__name__}."
         )
-    axes = ax or _pyplot().subplots(figsize=(5, 3), layout="constrained")[1]
+    axes = ax or pyplot().subplots(figsize=(5, 3), layout="constrained")[1]
     for part, losses in (
         ("training", history.loss),
         ("validation", history.validation_loss),

@@ -15,7 +15,7 @@ from jaxtyping import Bool
 from ...graph import Indices, Ragged, offsets, ranges
 from ...neurons import Transfer
 from .._circuit import Circuit, TransferGroup
-from .._kinds import Family, General, Kind
+from .._kinds import General, Kind
 from ..native import Walk, unit_transfers
 from . import words
 from ._capacity import Capacity
@@ -96,9 +96,11 @@ class Union:
             units.sources.take(order).map(rows),
         )
         transfers = [*map(_for_one_unit, walk.transfers)]
+        used, kind = np.unique(circuit.atoms.kind_of, return_inverse=True)
+        families = [circuit.atoms.kinds[number].own_family for number in used]
         self.capacity = capacity = Capacity.around(
             (n_members, n_inputs, self.tables.exits.shape[1]),
-            [*walk.families, *(k.body for k in spare if isinstance(k.body, Family))],
+            [*families, *(k.own_family for k in spare if k.own_family)],
             [*transfers, *(own for kind in spare for own in _transfers(kind))],
             self.tables.sizes(),
         )
@@ -107,7 +109,8 @@ class Union:
                 f"A population can have {1 << words.HALF:,} kinds of neuron, and as many "
                 "transfer functions."
             )
-        body = np.array([*map(capacity.families.index, walk.families)])[units.body]
+        body = np.array([*map(capacity.families.index, families)])
+        body = body[kind[circuit.atom_of_row[units.row]]]
         transfer = np.array([*map(capacity.transfers.index, transfers)])[units.transfer]
         self.tables.kinds[self._place] = body | transfer << words.HALF
 

@@ -110,7 +110,7 @@ def forward_tables(walk: Walk) -> dict[str, np.ndarray]:
         ends = (
             units.edge_start + fan_in if column.scope == "edge" else units.place + 1
         )[own]
-        checked(f"places in `{field}`", ends, column.size + 1)
+        checked(f"places in `{field}`", ends, column.by_place[0] + 1)
     columns = [
         checked("rows", units.row, circuit.n_rows, circuit.n_input_rows),
         checked("kinds", units.body, len(walk.bodies)),
@@ -193,6 +193,12 @@ class Pulls(NamedTuple):
 def pulls(walk: Walk, wanted: tuple[int, ...], sweep: Sweep) -> Pulls:
     circuit, units, is_sum = walk.circuit, walk.units, _is_sum(walk)
     columns = [(body, number) for body, _, number in walk.columns if number in wanted]
+    shaped = [(body, c) for body, c in columns if circuit.columns[c].shape]
+    is_wanted = np.isin(
+        np.arange(len(is_sum)),
+        [body for body, c in columns if circuit.columns[c].scope == "edge"],
+    )
+    columns = [own for own in columns if own not in shaped]
     n_edge_fields, n_unit_fields = (
         np.bincount(
             [body for body, c in columns if circuit.columns[c].scope == scope],
@@ -210,7 +216,7 @@ def pulls(walk: Walk, wanted: tuple[int, ...], sweep: Sweep) -> Pulls:
     visit_of = np.zeros(circuit.n_rows, np.int64)
     visit_of[np.append(units.row[::-1], outer)] = np.arange(n_units + len(outer))
     passes = sweep.passes & (sweep.gives_outer | (visit_of[source] < n_units))
-    edges = np.flatnonzero(is_sum[body] & (passes | (n_edge_fields[body] > 0)))
+    edges = np.flatnonzero(is_sum[body] & (passes | is_wanted[body]))
     group = (
         visit_of[source[edges]] * is_sum.sum() + (np.cumsum(is_sum) - 1)[body[edges]]
     )
@@ -246,6 +252,12 @@ def pulls(walk: Walk, wanted: tuple[int, ...], sweep: Sweep) -> Pulls:
         table[places[bodies == own_body]] = first[bodies == own_body]
         first[bodies == own_body] += 1
         slots[number] = np.append(np.int32(column.size), checked("sums", table, n_sums))
+    for _, number in shaped:
+        size = circuit.columns[number].size
+        slots[number] = checked(
+            "sums", np.append(size, n_sums + np.arange(size)), np.inf
+        )
+        n_sums += -(-size // _MOST_LANES) * _MOST_LANES
     return Pulls(
         np.append(np.arange(n_units)[::-1], outer).astype(np.int32),
         checked("edges", lists.starts[1:], len(edges) + 1),

@@ -42,6 +42,8 @@ class Tables(NamedTuple):
     params: dict[int, Any]
     """The entries to read, by column: tables or `Window`s."""
     fan_in: Any = None
+    constants: Any = None
+    """For a `Block`, the values of its family's constants in each block, by name."""
 
 
 class Sparse(NamedTuple):

@@ -73,7 +73,9 @@ class UnitSteps:
         params = {columns[name]: _window(edges) for name in family.edge_fields}
         fan_in = lookup(self.circuit.fan_in[units.atom], unit, 0)
         padded = bool((unit < 0).any() or (sources == PAD).any())
-        tables = Tables(lookup(units.row, unit), sources, params, fan_in)
+        rank = self.circuit.body_rank[units.atom[unit[..., 0]]]
+        constants = {n: a[rank] for n, a in self.circuit.constants[number].items()}
+        tables = Tables(lookup(units.row, unit), sources, params, fan_in, constants)
         return Step(Block(family, columns, padded, masked), tables)
 
     def mapped(self, number: int, atoms: Indices) -> Step:

@@ -23,6 +23,7 @@ class MemberRoute:
     """All inputs, or none."""
     columns: tuple[int, ...] = ()
     on_batch: ClassVar[bool] = False
+    channels: ClassVar[int] = 1
 
     @property
     def exits(self) -> range:

@@ -16,7 +16,7 @@ from jaxtyping import Array, Float, Int
 
 from ...compiler import TransferGroup
 from ...compiler.members import words
-from ...neurons import REDUCTIONS, Transfer, evolve
+from ...neurons import REDUCTIONS, Transfer, evolve, written_out
 from .._combine import combine, combine_partials
 from ._route import Columns, Members, Rows
 
@@ -270,6 +270,7 @@ class _Body:
             (slope, self.units, by_unit),
         ):
             for name, by in by_field.items():
-                by = jnp.broadcast_to(by, (*outer.shape, *self.family.shapes[name]))
+                shape = self.family.shapes[name]
+                by = jnp.broadcast_to(written_out(by, shape), (*outer.shape, *shape))
                 found[self.columns[name]] = _only(mask, _lifted(outer, by) * by)
         return _only(self.mask, by_term * by_x), found

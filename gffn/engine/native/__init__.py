@@ -1,6 +1,7 @@
 """The native back end: machine code that LLVM makes of the neurons' own rules."""
 
 from . import cpu, gpu
+from ._jets import CHANNELS as CHANNELS
 from ._rules import walkable as walkable
 
 __all__ = ["cpu", "gpu"]

@@ -88,6 +88,14 @@ class Code(ir.IRBuilder):
             self, self.inttoptr(address.ir, ir.PointerType()), np.dtype(dtype)
         )
 
+    def spilled(self, value: Value) -> Buffer:
+        """A copy on the stack, where a loop can index its lanes."""
+        with self.goto_entry_block():
+            slot = self.bitcast(self.alloca(value.ir.type), ir.PointerType())
+        buffer = Buffer(self, slot, value.dtype)
+        buffer.store(value)
+        return buffer
+
     def table(self, entries: np.ndarray) -> Buffer:
         kind = ir.ArrayType(type_of(entries.dtype), len(entries))
         table = ir.GlobalVariable(

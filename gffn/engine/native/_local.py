@@ -1,8 +1,14 @@
 """What happens at one edge or one unit in each sweep, whatever the loops around it."""
 
+import math
+import operator
 from collections.abc import Callable, Mapping
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
+import numpy as np
+
+from ...neurons import Band
+from ._arrays import Stored
 from ._code import Buffer, Code, Variable
 from ._rules import Rules, TransferRules, secant_rule
 from ._values import Value
@@ -42,22 +48,54 @@ class Local:
         self.code, self.rules, self.buffers = code, rules, buffers
         self.rows, self.zero, self.bodies = rows, zero, range(len(rules.bodies))
 
-    def _params(self, body: int, fields: tuple[str, ...], place: Value) -> list[Value]:
-        return [self.buffers[field_name("param", body, f)][place] for f in fields]
+    def times(self, dot: Value, by: Value) -> Value:
+        """A tangent times a partial derivative."""
+        jets = self.rules.jets
+        return dot * by if jets is None or by.lanes == 1 else jets.times(dot, by)
+
+    def owed(self, bar: Value, by: Value) -> Value:
+        """A cotangent times a partial derivative."""
+        jets = self.rules.jets
+        return (
+            bar * by
+            if jets is None or by.lanes == 1
+            else jets.times_transposed(bar, by)
+        )
+
+    def _field(self, prefix: str, body: int, field: str, place: Value) -> Any:
+        buffer = self.buffers[field_name(prefix, body, field)]
+        if not (shape := self.rules.bodies[body].shapes[field]):
+            return buffer[place]
+        length = math.prod(shape)
+        return Stored(buffer + place.astype(np.int64) * length, length)
+
+    def _params(self, body: int, fields: tuple[str, ...], place: Value) -> list[Any]:
+        return [self._field("param", body, field, place) for field in fields]
 
     def _by_dots(
-        self, body: int, fields: tuple[str, ...], place: Value, partials: list[Value]
+        self, body: int, fields: tuple[str, ...], place: Value, partials: list[Any]
     ) -> list[Value]:
-        dots = [self.buffers.get(field_name("dot", body, f)) for f in fields]
-        return [dot[place] * by for dot, by in zip(dots, partials, strict=True) if dot]
+        terms = []
+        for field, by in zip(fields, partials, strict=True):
+            if field_name("dot", body, field) in self.buffers:
+                dot = self._field("dot", body, field, place)
+                if isinstance(by, Band):
+                    near = dot.window(by.start, len(by.values))
+                    terms += map(operator.mul, near, by.values, strict=True)
+                else:
+                    terms.append(dot * by)
+        return terms
+
+    def _term_arguments(self, body: int, place: Value) -> list[Any]:
+        rules = self.rules.bodies[body]
+        return self._params(body, rules.edge_fields + rules.constants, place)
 
     def term(self, body: int, place: Value, x: Value) -> Value:
-        rules = self.rules.bodies[body]
-        return rules.term(x, *self._params(body, rules.edge_fields, place))[0]
+        return self.rules.bodies[body].term(x, *self._term_arguments(body, place))[0]
 
-    def term_partials(self, body: int, place: Value, x: Value) -> list[Value]:
+    def term_partials(self, body: int, place: Value, x: Value) -> list[Any]:
         rules = self.rules.bodies[body]
-        return rules.term_partials(x, *self._params(body, rules.edge_fields, place))
+        return rules.term_partials(x, *self._term_arguments(body, place))
 
     def term_dot(self, body: int, place: Value, x: Value, x_dot: Value | None) -> Value:
         """Equations (7) to (9)."""
@@ -65,7 +103,7 @@ class Local:
         terms = self._by_dots(
             body, self.rules.bodies[body].edge_fields, place, by_field
         )
-        terms += [] if x_dot is None else [x_dot * by_x]
+        terms += [] if x_dot is None else [self.times(x_dot, by_x)]
         return sum(terms[1:], terms[0]) if terms else self.zero
 
     def _combine_arguments(self, body: int, unit: Unit, total: Value) -> list[Value]:
@@ -120,10 +158,10 @@ class Local:
             by_total, *by_field = self.combine_partials(body, unit)
             fields = self.rules.bodies[body].unit_fields
             dots = self._by_dots(body, fields, unit.place, by_field)
-            return [sum(dots, total_dot * by_total)]
+            return [sum(dots, self.times(total_dot, by_total))]
 
         (z_dot,) = self.code.choose(unit.body, self.bodies, emit, self.zero.lanes)
-        y_dot = self.slope(unit) * z_dot
+        y_dot = self.times(z_dot, self.slope(unit))
         if "d_entries" in self.rows:
             y_dot += self.rows["d_entries"][unit.row]
         self.rows["d_values"][unit.row] = y_dot

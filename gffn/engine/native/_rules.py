@@ -1,5 +1,6 @@
 """The neurons' hand-written rules, traced on single numbers."""
 
+import math
 from collections.abc import Callable
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -17,24 +18,38 @@ from ...compiler import (
 )
 from ...compiler.members import Capacity
 from ...compiler.native import Cpu, Gpu, Walk, unit_transfers
-from ...neurons import REDUCTIONS, Transfer, evolve
+from ...neurons import (
+    REDUCTIONS,
+    AbstractEdgewiseNeuron,
+    Band,
+    Partials,
+    Shape,
+    Transfer,
+    evolve,
+    obeying_slopes,
+)
 from .._combine import combine, combine_partials
 from .._secant import secant
+from ._arrays import MOST_ENTRIES
+from ._jets import Jets, Lifted
 from ._translate import Formula, Untranslatable
 
 
 class BodyRules(NamedTuple):
     """Each formula takes the values of its fields last. Partial derivatives come in the
-    order of the arguments, without one for `fan_in`.
+    order of the arguments, without one for `fan_in` or a constant. One by a shaped field
+    is a `Band`.
     """
 
     edge_fields: tuple[str, ...]
     unit_fields: tuple[str, ...]
+    constants: tuple[str, ...]
+    shapes: frozendict[str, Shape]
     reduction: str
-    term: Formula
-    term_partials: Formula
-    combine: Formula
-    combine_partials: Formula
+    term: Formula | Lifted
+    term_partials: Formula | Lifted
+    combine: Formula | Lifted
+    combine_partials: Formula | Lifted
     is_linear: bool = True
     """Whether each term is a multiple of its input."""
 
@@ -44,8 +59,8 @@ class BodyRules(NamedTuple):
 
 
 class TransferRules(NamedTuple):
-    function: Formula
-    slope: Formula
+    function: Formula | Lifted
+    slope: Formula | Lifted
 
 
 class Rules(NamedTuple):
@@ -53,43 +68,94 @@ class Rules(NamedTuple):
 
     bodies: tuple[BodyRules, ...]
     transfers: tuple[TransferRules, ...]
+    jets: Jets | None = None
+
+
+def _formula(
+    rule: Callable,
+    shapes: list[Shape],
+    dtype: np.dtype,
+    jets: Jets | None,
+    width: int = 1,
+    are_partials: bool = False,
+) -> Formula | Lifted:
+    if jets is None:
+        return Formula.of(rule, shapes, dtype, width)
+    return Lifted(Formula.of(rule, shapes, dtype, width, order=2), jets, are_partials)
 
 
 @lru_cache(maxsize=256)
-def _body_rules(family: Family | None, dtype: np.dtype) -> BodyRules:
+def _body_rules(family: Family | None, dtype: np.dtype, jets: Jets | None) -> BodyRules:
     if family is None:  # a routing neuron adds up its inputs as they are
         same, one = (lambda x, *_: [x]), (lambda *_: [1])
         counts = [(same, 1), (one, 1), (same, 2), (one, 2)]
-        return BodyRules((), (), "sum", *(Formula.of(f, n, dtype) for f, n in counts))
+        formulas = (Formula.of(f, [()] * n, dtype) for f, n in counts)
+        return BodyRules((), (), (), frozendict(), "sum", *formulas)
+    constants = {field.name: field.shape for field in family.constants}
+    shapes = frozendict({**family.shapes, **constants})
 
-    def formula(rule: Callable, count: int, fields: tuple[str, ...]) -> Formula:
+    def formula(
+        rule: Callable, count: int, fields: tuple[str, ...], *fixed: str
+    ) -> Formula | Lifted:
         def listed(*arguments: Array) -> list[Any]:
-            params = dict(zip(fields, arguments[count:], strict=True))
+            params = dict(zip(fields + fixed, arguments[count:], strict=True))
             result = rule(evolve(family.neuron, **params), *arguments[:count])
             if not isinstance(result, tuple):
                 return [result]
-            return [result[0], *(result[1][name] for name in fields)]
+            return [result[0], *(_banded(result[1][n], shapes[n]) for n in fields)]
 
-        return Formula.of(listed, count + len(fields), dtype)
+        own = [shapes[name] for name in fields + fixed]
+        # A linear term treats a jet's channels alike.
+        is_linear = rule in (_term, _term_partials) and family.linear_field is not None
+        return _formula(
+            listed,
+            [()] * count + own,
+            dtype,
+            None if is_linear else jets,
+            are_partials=rule in (_term_partials, combine_partials),
+        )
 
     edge, unit = family.edge_fields, family.unit_fields
     return BodyRules(
         edge,
         unit,
+        (*constants,),
+        shapes,
         family.neuron.reduction,
-        formula(lambda neuron, x: neuron.term(x), 1, edge),
-        formula(lambda neuron, x: neuron.term_partials(x), 1, edge),
+        formula(_term, 1, edge, *constants),
+        formula(_term_partials, 1, edge, *constants),
         formula(combine, 2, unit),
         formula(combine_partials, 2, unit),
         family.linear_field is not None,
     )
 
 
+def _term(neuron: AbstractEdgewiseNeuron, x: Array) -> Array:
+    return neuron.term(x)
+
+
+def _term_partials(neuron: AbstractEdgewiseNeuron, x: Array) -> Partials:
+    return neuron.term_partials(x)
+
+
+def _banded(partial: Any, shape: Shape) -> Any:
+    """The whole of a shaped field is a band too."""
+    if not shape or isinstance(partial, Band):
+        return partial
+    if math.prod(shape) > MOST_ENTRIES:
+        raise Untranslatable("a long field whose derivative is no `Band`")
+    entries = jnp.broadcast_to(partial, (1, *shape)).ravel()
+    return Band(jnp.zeros((), np.int32), jnp.unstack(entries))
+
+
 @lru_cache(maxsize=256)
-def _transfer_rules(group: TransferGroup, dtype: np.dtype) -> TransferRules:
+def _transfer_rules(
+    group: TransferGroup, dtype: np.dtype, jets: Jets | None
+) -> TransferRules:
     if group.skeleton.slots:
         raise Untranslatable("a transfer function with parameters")
     transfer = group.skeleton.build()
+    transfer = transfer if jets is None else obeying_slopes(transfer)
 
     def function(z: Array) -> Array:
         # The width 0 marks one unit's own function, which takes a scalar.
@@ -97,34 +163,39 @@ def _transfer_rules(group: TransferGroup, dtype: np.dtype) -> TransferRules:
 
     def slope(z: Array, y: Array) -> Array:
         if isinstance(transfer, Transfer):
-            return transfer.slope(z, y)
+            return transfer.slope(z, y if jets is None else function(z))
         return jax.jvp(function, (z,), (jnp.ones_like(z),))[1]
 
     width = max(group.width, 1)
     return TransferRules(
-        Formula.of(lambda z: [function(z)], 1, dtype, width),
-        Formula.of(lambda z, y: [slope(z, y)], 2, dtype, width),
+        _formula(lambda z: [function(z)], [()], dtype, jets, width),
+        _formula(lambda z, y: [slope(z, y)], [(), ()], dtype, jets, width),
     )
 
 
 @lru_cache
 def secant_rule(dtype: np.dtype) -> Formula:
-    return Formula.of(lambda *arguments: [secant(*arguments)], 5, dtype)
+    return Formula.of(lambda *arguments: [secant(*arguments)], [()] * 5, dtype)
 
 
-def rules_of(walk: Walk | Capacity, dtype: np.dtype) -> Rules:
+def rules_of(walk: Walk | Capacity, dtype: np.dtype, channels: int = 1) -> Rules:
+    jets = Jets(channels) if channels > 1 else None
     return Rules(
-        tuple(_body_rules(family, dtype) for family in walk.families),
-        tuple(_transfer_rules(group, dtype) for group in walk.transfers),
+        tuple(_body_rules(family, dtype, jets) for family in walk.families),
+        tuple(_transfer_rules(group, dtype, jets) for group in walk.transfers),
+        jets,
     )
 
 
-def walkable(circuit: Circuit, processor: Cpu | Gpu) -> Bool[np.ndarray, " atoms"]:
+def walkable(
+    circuit: Circuit, processor: Cpu | Gpu, channels: int = 1
+) -> Bool[np.ndarray, " atoms"]:
     """The atoms for which there is native code."""
+    jets = Jets(channels) if channels > 1 else None
 
     def translates(rules: Callable, owner: object) -> bool:
         try:
-            rules(owner, np.dtype(np.float32))
+            rules(owner, np.dtype(np.float32), jets)
         except Untranslatable:
             return False
         return True
@@ -135,7 +206,16 @@ def walkable(circuit: Circuit, processor: Cpu | Gpu) -> Bool[np.ndarray, " atoms
             _body_rules, family
         ):
             return -1
-        return processor.most_fan_in(family.neuron.reduction if family else "sum")
+        if (
+            isinstance(processor, Gpu)
+            and family
+            and (family.constants or any(family.shapes.values()))
+        ):
+            return -1
+        reduction = family.neuron.reduction if family else "sum"
+        if jets is not None and REDUCTIONS[reduction].partials is not None:
+            return -1
+        return processor.most_fan_in(reduction)
 
     bodies = np.array([*map(most_fan_in, range(len(circuit.bodies)))])
     transfers = np.array(

@@ -211,6 +211,12 @@ def fold(x: Value, lanes: int = 1) -> Value:
     return sum(others, first)
 
 
+def lane_sum(x: Value) -> Value:
+    while x.lanes > 1:
+        x = fold(x, x.lanes // 2)
+    return x
+
+
 def _exchange(a: Value, b: Value, distance: int) -> tuple[Value, Value]:
     """Swaps the lanes of `a` that have the bit `distance` with those of `b` that lack it."""
     n = a.lanes

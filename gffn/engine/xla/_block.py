@@ -9,22 +9,24 @@ import numpy as np
 from jaxtyping import Array
 
 from ...compiler.xla import Block, Tables
-from ...neurons import REDUCTIONS, evolve, takes_batch
+from ...neurons import REDUCTIONS, takes_batch
 from .._frame import Frame
 from .._secant import secant
 from ._batch_norm import OnBatch
-from ._products import Features, Linear
+from ._features import Features
+from ._fields import along, holding, owed
+from ._products import Linear
 
 
 class _Terms:
     """Any term under any reduction, written out as `[blocks, units, slots, batch]`."""
 
     def __init__(self, op: Block, tables: Tables, frame: Frame, x: Array):
-        self.fields = op.family.edge_fields
+        self.family, self.fields = op.family, op.family.edge_fields
         params = frame.read_params(tables, op.columns, self.fields)
-        self.neuron = evolve(
-            op.family.neuron, **{k: v[..., None] for k, v in params.items()}
-        )
+        for name, values in tables.constants.items():
+            params[name] = jnp.asarray(values, x.dtype)[:, None, None]
+        self.neuron = holding(op.family, params, 3)
         self.reduction = REDUCTIONS[self.neuron.reduction]
         self.x = x[:, None]
         self.x0 = frame.baseline and frame.baseline.values.read(tables.sources)[:, None]
@@ -52,7 +54,10 @@ class _Terms:
 
     def jvp(self, x_dot: Array | None, dots: dict[str, Array]) -> list[Array]:
         by_x, by_field = self.neuron.term_partials(self.x)
-        terms = [dot[..., None] * by_field[name] for name, dot in dots.items()]
+        terms = [
+            along(dot, by_field[name], self.family.shapes[name])
+            for name, dot in dots.items()
+        ]
         terms += [] if x_dot is None else [x_dot[:, None] * by_x]
         if not terms:
             return []
@@ -66,7 +71,11 @@ class _Terms:
             by_x = secant(self.x, self.x0, self._terms(), at_baseline, by_x)
         term_bar = self._through_reduction(total_bar[:, :, None])
         bars = {
-            name: jnp.broadcast_to(term_bar * by_field[name], self.shape).sum(-1)
+            name: owed(
+                jnp.broadcast_to(term_bar, self.shape),
+                by_field[name],
+                self.family.shapes[name],
+            )
             for name in self.fields
         }
         return bars, self._masked(term_bar * by_x).sum(1)
@@ -84,7 +93,9 @@ def _edges(
     elif frame.baseline is not None and frame.held is None:
         pass  # each term has its own secant
     elif (
-        not op.padded and tables.rows.shape[1] > 1 and op.family.is_linear_in_parameters
+        not op.padded
+        and (tables.rows.shape[1] > 1 or len(tables.rows) == 1)
+        and op.family.is_linear_in_parameters
     ):
         form = Features
     return form(op, tables, frame, frame.values.read(tables.sources))

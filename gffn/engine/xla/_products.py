@@ -7,14 +7,13 @@ from jax import lax
 from jaxtyping import Array
 
 from ...compiler.xla import Block, Tables
-from ...neurons import evolve
 from .._frame import Frame
 from .._segmented import SegmentedArray
 
-_FORWARD, _TO_SOURCES, _TO_WEIGHTS = "ruk,rkb->rub", "ruk,rub->rkb", "rub,rkb->ruk"
+FORWARD, TO_SOURCES, TO_WEIGHTS = "ruk,rkb->rub", "ruk,rub->rkb", "rub,rkb->ruk"
 
 
-def _product(subscripts: str, left: Array, right: Array, **options: Any) -> Array:
+def product(subscripts: str, left: Array, right: Array, **options: Any) -> Array:
     """`einsum` over blocks `r`; a single block is a plain matrix product."""
     if len(left) > 1:
         return jnp.einsum(subscripts, left, right, **options)
@@ -31,7 +30,7 @@ def _masked_product(subscripts: str, weight: Array, present: Array, x: Array) ->
 
     def count(left: Array, right: Array) -> Array:
         operands = left.astype(jnp.bfloat16), right.astype(jnp.bfloat16)
-        return _product(
+        return product(
             subscripts,
             *operands,
             precision="default",
@@ -39,7 +38,7 @@ def _masked_product(subscripts: str, weight: Array, present: Array, x: Array) ->
         )
 
     is_finite, sign = jnp.isfinite(x), jnp.where(jnp.isinf(x), jnp.sign(x), 0)
-    total = _product(subscripts, weight, jnp.where(is_finite, x, sign))
+    total = product(subscripts, weight, jnp.where(is_finite, x, sign))
     n_terms, balance = count(present, ~is_finite), count(jnp.sign(weight), sign)
     spoilt = jnp.where(abs(balance) == n_terms, balance * jnp.inf, jnp.nan)
     return total + jnp.where(n_terms > 0, spoilt, 0).astype(total.dtype)
@@ -61,55 +60,18 @@ class Linear:
 
     def _apply(self, subscripts: str, weight: Array, rows: Array) -> Array:
         if self.present is None:
-            return _product(subscripts, weight, rows)
+            return product(subscripts, weight, rows)
         return _masked_product(subscripts, weight, self.present, rows)
 
     def total(self) -> Array:
-        return self._apply(_FORWARD, self.weight, self.x)
+        return self._apply(FORWARD, self.weight, self.x)
 
     def jvp(self, x_dot: Array | None, dots: dict[str, Array]) -> list[Array]:
-        terms = [self._apply(_FORWARD, dot, self.x) for dot in dots.values()]
+        terms = [self._apply(FORWARD, dot, self.x) for dot in dots.values()]
         if x_dot is not None:
-            terms.append(self._apply(_FORWARD, self.weight, x_dot))
+            terms.append(self._apply(FORWARD, self.weight, x_dot))
         return terms
 
     def vjp(self, total_bar: Array) -> tuple[dict[str, Array], Array]:
-        bars = {self.field: _product(_TO_WEIGHTS, total_bar, self.x)}
-        return bars, self._apply(_TO_SOURCES, self.weight, total_bar)
-
-
-class Features:
-    """Terms `sum of w_i f_i(x)`, such as a polynomial's: a product for each i."""
-
-    def __init__(self, op: Block, tables: Tables, frame: Frame, x: Array):
-        fields = op.family.edge_fields
-        self.weights = frame.read_params(tables, op.columns, fields)
-        self.features, self.slopes = {}, {}
-        for chosen in fields:
-            params = {name: jnp.full_like(x, name == chosen) for name in fields}
-            neuron = evolve(op.family.neuron, **params)
-            self.features[chosen] = neuron.term(x)
-            self.slopes[chosen] = neuron.term_partials(x)[0]
-
-    def total(self) -> Array:
-        first, *others = self.jvp(None, self.weights)
-        return sum(others, first)
-
-    def jvp(self, x_dot: Array | None, dots: dict[str, Array]) -> list[Array]:
-        pairs = [(dot, self.features[name]) for name, dot in dots.items()]
-        if x_dot is not None:
-            pairs += [
-                (w, self.slopes[name] * x_dot) for name, w in self.weights.items()
-            ]
-        return [_product(_FORWARD, *pair) for pair in pairs]
-
-    def vjp(self, total_bar: Array) -> tuple[dict[str, Array], Array]:
-        bars = {
-            name: _product(_TO_WEIGHTS, total_bar, f)
-            for name, f in self.features.items()
-        }
-        first, *others = (
-            self.slopes[name] * _product(_TO_SOURCES, w, total_bar)
-            for name, w in self.weights.items()
-        )
-        return bars, sum(others, first)
+        bars = {self.field: product(TO_WEIGHTS, total_bar, self.x)}
+        return bars, self._apply(TO_SOURCES, self.weight, total_bar)

@@ -1,5 +1,6 @@
 """Walks on CPUs."""
 
+from ._banded import Banded as Banded
 from ._batch_sweeps import BatchWalker as BatchWalker
 from ._compile import is_available as is_available
 from ._stage import backprop as backprop

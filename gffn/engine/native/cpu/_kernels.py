@@ -4,6 +4,7 @@ A tile of examples goes through all units before the next starts, on rows that s
 the thread's cache.
 """
 
+import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
@@ -11,6 +12,8 @@ from typing import NamedTuple
 import numpy as np
 
 from ....compiler.native.tables import STAGED, Header, Room, Sweep
+from ....neurons import Band
+from .._arrays import Stored
 from .._code import Buffer, Variable
 from .._local import Local, Rows, Unit, field_name
 from .._rules import Rules
@@ -224,12 +227,27 @@ class _Sums:
         self.done = Variable(self.code.value(0, np.int64))
 
     def add(
-        self, body: int, fields: tuple[str, ...], bar: Value, partials: list[Value]
+        self,
+        body: int,
+        fields: tuple[str, ...],
+        place: Value,
+        bar: Value,
+        partials: list,
     ) -> None:
         """`bar` is already 0 for repeated examples. Its factor might be infinite."""
+        new_only = self.walk.tile.new_only
         for name, partial in zip(fields, partials, strict=True):
-            if field_name("bar", body, name) in self.walk.buffers:
-                own = bar * self.walk.tile.new_only(partial)
+            if field_name("bar", body, name) not in self.walk.buffers:
+                continue
+            if isinstance(partial, Band):
+                # A shaped field's sums lie in its own order, and are not staged.
+                length = math.prod(self.walk.settings.rules.bodies[body].shapes[name])
+                first = self.walk.buffers[field_name("slots", body, name)][1]
+                own = self.sums + first + place.astype(np.int64) * length
+                shares = [bar * new_only(value) for value in partial.values]
+                Stored(own, length).add(partial.start, shares)
+            else:
+                own = bar * new_only(partial)
                 self.stage[self.staged.value] = fold(own, self.stage.lanes)
                 self.staged.value += 1
 
@@ -281,8 +299,10 @@ class _Backprop:
                 by_x, *by_field = self.local.term_partials(body, entry[1], x)
                 if passes:
                     by_x = self.local.term_secant(body, entry[1], row, x, by_x)
-                    total.value += bar * by_x
-                self.sums.add(body, self.bodies[body].edge_fields, bar, by_field)
+                    total.value += self.local.owed(bar, by_x)
+                self.sums.add(
+                    body, self.bodies[body].edge_fields, entry[1], bar, by_field
+                )
             self.next_pull.value = stop
         return total.value
 
@@ -291,10 +311,12 @@ class _Backprop:
     ) -> None:
         walk, rules, room = self.walk, self.bodies[body], self.walk.room
         by_total, *by_field = self.local.combine_partials(body, unit)
-        z_bar = y_bar * slope
-        self.sums.add(body, rules.unit_fields, walk.tile.new_only(z_bar), by_field)
+        z_bar = self.local.owed(y_bar, slope)
+        self.sums.add(
+            body, rules.unit_fields, unit.place, walk.tile.new_only(z_bar), by_field
+        )
         if body in self.pulled:
-            total_bar = z_bar * by_total
+            total_bar = self.local.owed(z_bar, by_total)
             if self.local.has_baseline:
                 total_bar = y_bar * self.local.unit_secant(unit, slope * by_total)
             room.total_bars[unit.row] = walk.tile.new_only(total_bar)
@@ -310,7 +332,7 @@ class _Backprop:
             )
             if walk.sweep.passes:
                 room.derivatives[source] += bar * by_x
-            self.sums.add(body, rules.edge_fields, bar, by_field)
+            self.sums.add(body, rules.edge_fields, edges.first_place + i, bar, by_field)
 
     def run(self) -> None:
         walk, header, room = self.walk, self.walk.header, self.walk.room

@@ -22,7 +22,7 @@ def direct(walker: Walker, frame: Frame) -> None:
             np.append(rows, own),
             jnp.concatenate([seeds, frame.d_entries.read(own)]),
         )
-    dots = {column: dot.array() for column, dot in frame.d_params.items()}
+    dots = {column: dot.array().ravel() for column, dot in frame.d_params.items()}
     found = walker.direct(Port(rows, False), seeds, dots, Port(own, False), frame.local)
     frame.d_values.set(own, found)
 
@@ -41,4 +41,5 @@ def backprop(walker: Walker, frame: Frame, to_inputs: bool) -> None:
     if frame.d_entries is not None:
         frame.d_entries.set(own, found[len(outer) :])  # A(l, k) of Theorem 4
     for column, bar in bars.items():
-        frame.d_params[column].add(np.arange(len(bar)), bar)
+        own = frame.d_params[column]
+        own.add(np.arange(own.shape[0]), bar.reshape(own.shape))

@@ -55,6 +55,7 @@ class Walker:
     values: SegmentedArray
     arguments: SegmentedArray
     baseline: Baseline | None = None
+    channels: int = 1
 
     def __post_init__(self) -> None:
         self.dtype, self.batch = np.dtype(self.x.dtype), self.x.shape[1]
@@ -186,6 +187,10 @@ class Walker:
                 name, own.array(), shape, self.dtype
             )
         operands |= self._fields("param", dict(enumerate(self.columns)))
+        for body, number in enumerate(walk.bodies):
+            if number is not None:
+                for name, own in walk.circuit.edge_constants(number).items():
+                    operands[field_name("param", body, name)] = own.astype(self.dtype)
         return operands | self.units
 
     def _run(
@@ -211,6 +216,7 @@ class Walker:
         n_units, cores = len(walk.units.row), os.process_cpu_count() or 1
         work = cpu.work(n_units, len(walk.units.sources.values), batch)
         tile = cpu.tile(walk.circuit.n_rows, work, batch, dtype.itemsize, lanes, cores)
+        tile = max(tile, self.channels)
         lanes = min(lanes, tile)
         header = Header(
             batch, self.first, self.stop, 0, n_units, len(operands["cleared"])
@@ -230,7 +236,9 @@ class Walker:
             out.rows if is_forward or self.baseline else out.rows[:0]
         )
 
-        settings = kernels.Settings(rules_of(walk, dtype), sweep, dtype, tile, lanes)
+        settings = kernels.Settings(
+            rules_of(walk, dtype, self.channels), sweep, dtype, tile, lanes
+        )
         collect = kernels.collect if pulls else None
         kernel = Kernel(write, collect, settings, _ports.source(dtype, tile, lanes))
         lines = (-(-n * dtype.itemsize // LINE) for n in (n_rows * tile, header.n_sums))

@@ -1,0 +1,134 @@
+"""`laplacian` against the trace of JAX's Hessian of the node-by-node evaluator."""
+
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pandas as pd
+import pytest
+from jax.experimental.jet import jet
+
+import gffn
+from gffn.engine import planning_for
+
+from .graphs import PLANS, Gate, Leaky, normal, perturbed, window_edges
+from .oracle import Oracle, assert_close
+from .test_random_graphs import value_jvp_vjp
+
+KEY = jax.random.key(0)
+run_once = partial(jax.jit, compiler_options={"xla_backend_optimization_level": 0})
+
+
+def by_hessian(function, x):
+    hessian = jax.jacfwd(jax.jacfwd(function))(x)
+    return function(x), jax.jacfwd(function)(x), jnp.trace(hessian, axis1=1, axis2=2)
+
+
+def both(net):
+    """The three results side by side, as a function of `w` and `xs`: ours, and JAX's."""
+
+    def joined(y, slopes, laplacian):
+        return jnp.concatenate([y[..., None], slopes, laplacian[..., None]], -1)
+
+    def expected(w, xs):
+        return joined(*jax.vmap(partial(by_hessian, partial(Oracle(net), w)))(xs))
+
+    return lambda w, xs: joined(*gffn.laplacian(net.with_flat_params(w), xs)), expected
+
+
+def check(net, plans, batch=5):
+    w, xs = net.flat_params(), normal(0, batch, net.in_size)
+    ours, by_jax = both(net)
+    expected = value_jvp_vjp(by_jax, w, xs)
+    for plan in plans:
+        with planning_for(PLANS[plan]):
+            assert_close(value_jvp_vjp(ours, w, xs), expected, 1e-9)
+
+
+def network(inputs, **nodes):
+    return perturbed(gffn.Network(inputs, nodes, key=KEY))
+
+
+def test_kinds_that_native_code_walks():
+    net = network(
+        {"a": 1, "b": 2},
+        p=(gffn.Perceptron(1, "sine", reduction="mean"), ["a", "b"]),
+        r=(gffn.RBF(1), ["p", "b"]),
+        s=(gffn.Spline(1, 3), ["r", "a"]),
+        sum=(gffn.Add(), ["s", "p"]),
+    )
+    check(net, ["cpu", "small turns"], batch=19)
+
+
+def test_kinds_that_it_leaves_to_xla():
+    net = network(
+        {"x": 2},
+        p=(gffn.Perceptron(2), ["x"]),
+        w=(gffn.Wavelet(1), ["p"]),
+        g=(gffn.AutodiffNeuron(Gate(jnp.array([0.7]))), ["w", "x"]),
+        y=(gffn.Perceptron(1, Leaky(jnp.array(0.2)), reduction="max"), ["g", "p"]),
+    )
+    check(net, ["cpu"])
+
+
+def test_dense_layers():
+    net = network(
+        {"x": 3},
+        h=(gffn.Spline(8), ["x"]),
+        y=(gffn.Perceptron(8, ["tanh", "softplus"] * 4), ["h"]),
+    )
+    check(net, ["cpu"])
+
+
+@pytest.mark.parametrize(("plan", "n_inputs"), [("cpu", 1), ("cpu", 9), ("gpu", 19)])
+def test_any_number_of_inputs(plan, n_inputs):
+    edges = [(i, n_inputs) for i in range(n_inputs)] + window_edges(
+        n_inputs + 1, 2, 2, 3
+    )
+    net = gffn.from_edges(edges, key=KEY)
+    w, xs = net.flat_params(), normal(0, 1, n_inputs)
+    with planning_for(PLANS[plan]):
+        assert_close(*(run_once(function)(w, xs) for function in both(net)))
+
+
+def test_shapes_names_and_vmap(float32):
+    net = network({"t": 1, "x": 1}, y=(gffn.Perceptron(3), ["t", "x"]))
+    xs = normal(0, 2, 4, 2).astype(np.float32)
+    y, slopes, laplacian = found = gffn.laplacian(net, xs)
+    assert (y.shape, slopes.shape, laplacian.dtype) == (
+        (2, 4, 3),
+        (2, 4, 3, 2),
+        np.float32,
+    )
+    squares = (net.neuron("y").weight ** 2).sum(1)
+    assert_close(laplacian, -2 * y * (1 - y * y) * squares, 1e-5)
+    assert_close(jax.vmap(jax.vmap(partial(gffn.laplacian, net)))(xs), found, 1e-6)
+    table = pd.DataFrame(xs[0, :, ::-1], columns=["x", "t"])
+    assert_close(gffn.laplacian(net, table), [part[0] for part in found], 1e-6)
+    assert gffn.laplacian(net, xs[0, :0])[1].shape == (0, 3, 2)
+
+
+@pytest.mark.parametrize("plan", ["cpu", "gpu"])
+def test_it_follows_a_hand_written_slope(plan):
+    step = gffn.Transfer("step", jnp.floor, lambda z, y: z * z)
+    neuron = gffn.Perceptron(1, step, weight=np.array([[2.0]]), bias=np.zeros(1))
+    with planning_for(PLANS[plan]):
+        found = gffn.laplacian(
+            gffn.Network({"x": 1}, {"y": (neuron, ["x"])}), np.array([0.75])
+        )
+    assert [part.item() for part in found] == [1, 2 * 1.5**2, 4 * 2 * 1.5]
+
+
+def test_a_nan_stays_in_its_example():
+    net = gffn.from_edges(window_edges(2, 3, 2, 3), key=KEY)
+    xs = normal(0, 5, 2)
+    xs[3] = np.nan
+    for part in gffn.laplacian(net, xs):
+        assert np.isnan(part).reshape(5, -1).any(1).tolist() == [0, 0, 0, 1, 0]
+
+
+def test_jet_points_to_laplacian():
+    x = jnp.ones(2)
+    with pytest.raises(NotImplementedError, match=r"gffn\.laplacian"):
+        jet(gffn.mlp([2, 1], key=KEY), (x,), ((x, x),))
