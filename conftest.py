@@ -1,10 +1,17 @@
 """Settings for the tests and the doctests."""
 
+import gc
+from pathlib import Path
+
 import jax
 import pytest
 from hypothesis import HealthCheck, Phase, settings
 
 jax.config.update("jax_enable_x64", True)
+# Most programs run once, on a few numbers, so the time goes into making them.
+jax.config.update("jax_disable_most_optimizations", True)
+jax.config.update("jax_traceback_in_locations_limit", 0)
+gc.set_threshold(200_000)
 
 settings.register_profile(
     "seeded",
@@ -19,6 +26,9 @@ settings.load_profile("seeded")
 
 @pytest.fixture(autouse=True, scope="module")
 def _release_compiled_code():
-    """Thousands of live executables would exhaust the process's memory mappings."""
+    """Each live program holds memory mappings, and Linux gives a process 65,530."""
     yield
-    jax.clear_caches()
+    maps = Path("/proc/self/maps")
+    if maps.exists() and maps.read_bytes().count(b"\n") > 30_000:
+        jax.clear_caches()
+        gc.collect()
