@@ -1,4 +1,4 @@
-"""The code in the README and the manual runs, page by page."""
+"""The examples in the README and the manual give the results that they show."""
 
 import inspect
 import re
@@ -10,27 +10,54 @@ import pytest
 
 import gffn
 
+from .examples import agrees, run_page
+
 ROOT = Path(__file__).parents[1]
-BLOCKS = {
-    page.name: blocks
-    for page in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-    if (
-        blocks := re.findall(
-            r"^```python\n(.*?)^```", page.read_text("utf-8"), re.M | re.S
-        )
-    )
-}
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
-@pytest.mark.parametrize("page", BLOCKS)
+@pytest.mark.parametrize(
+    "page",
+    [page for page in PAGES if "```python" in page.read_text("utf-8")],
+    ids=lambda page: page.name,
+)
 def test_page(page, float32, tmp_path, monkeypatch):
     matplotlib.use("Agg")
     monkeypatch.chdir(tmp_path)
-    namespace = {"__name__": __name__}
-    for number, block in enumerate(BLOCKS[page], 1):
-        exec(compile(block, f"{page}, block {number}", "exec"), namespace)
+    faults = run_page(page.read_text("utf-8"), str(page))
     plt.close("all")
-    assert "gffn" in namespace
+    if faults:
+        pytest.fail("\n".join(faults), pytrace=False)
+
+
+@pytest.mark.parametrize(
+    ("code", "output", "fault"),
+    [
+        ("print(2 + 2)", "\n```text\n5\n```\n", "prints\n4\nbut the page shows\n5\n"),
+        ("print(2 + 2)", "", "prints\n4\nbut the page shows\n"),
+        ("y = 2 + 2", "\n```text\n4\n```\n", "prints\nbut the page shows\n4\n"),
+        ("y = 2 + 2", "", "neither prints nor asserts a result"),
+    ],
+)
+def test_a_wrong_or_missing_result_is_found(code, output, fault):
+    page = f"# Sums\n\n```python\n{code}\n```\n{output}"
+    assert run_page(page, "sums.md") == [f"sums.md:3 {fault}"]
+
+
+@pytest.mark.parametrize(
+    ("printed", "right", "wrong"),
+    [
+        ("[ 0.12345 -2.5 ]", "[0.123 -2.5]", "[0.125 -2.5]"),
+        ("loss -0.5", "... -0.5", "... 0.5"),
+        ("12.5 ms", "12.5 ...", "...2.5 ms"),
+        ("3.14e-05", "3.1e-05", "3.1e-04"),
+        ("8 nodes\n9 edges", "8 nodes ...", "8 nodes"),
+        ("[nan]", "[nan]", "[0.0]"),
+    ],
+)
+def test_output_is_compared_to_the_digits_shown(printed, right, wrong):
+    assert agrees(printed, right)
+    assert not agrees(printed, wrong)
 
 
 def test_the_api_page_lists_every_public_name():
