@@ -9,8 +9,8 @@ import numpy as np
 from llvmlite import binding
 
 from gffn.compiler.native import warps
-from gffn.engine.native import _ptx
 from gffn.engine.native._llvm import optimised, target_machine
+from gffn.engine.native.gpu import _ptx
 
 # Each intrinsic becomes a function with the thread's state as its first argument. That
 # holds its index, the block's size and index, the block's barrier, the warp's, and the
