@@ -10,7 +10,7 @@ import numpy as np
 
 from ..compiler import Atoms, Blueprint, Circuit, Kind
 from ..compiler.members import Union
-from ..graph import Name, Ragged, digest, distinct, offsets
+from ..graph import Indices, Name, Ragged, digest, distinct, offsets
 from ..network import Network, as_neuron, looks_at_batch
 from ..parameters import FROZEN, Expanded, Structure, join
 from ._roster import Inputs, Leaves, Roster, blaming_member
@@ -31,6 +31,13 @@ class Listed:
         blueprints = (own.blueprint for own in self.structures)
         found = {(own.graph.inputs, own.input_shapes) for own in blueprints}
         return found.pop() if len(found) == 1 else None
+
+    def interface_of(self) -> Indices:
+        def interface(own: Blueprint) -> tuple:
+            shapes = map(own.shape_at, own.graph.output_indices)
+            return own.graph.inputs, own.input_shapes, own.graph.outputs, *shapes
+
+        return distinct(interface(own.blueprint) for own in self.structures)[1]
 
     def fingerprint(self) -> bytes:
         @cache

@@ -75,6 +75,9 @@ class Graphs:
     def shared_inputs(self) -> Inputs:
         return self.inputs, self.input_shapes
 
+    def interface_of(self) -> Indices:
+        return np.zeros(len(self.outputs), int)
+
     def fingerprint(self) -> bytes:
         kinds = [(kind.name, kind.shape) for kind in self.kinds]
         own = self.name_of, self.kind_of, self.sources.values

@@ -43,6 +43,10 @@ class Structures(Protocol):
         """`None` if the members differ in them."""
         ...
 
+    def interface_of(self) -> Indices:
+        """Equal, from 0 up, for members with the same inputs and outputs."""
+        ...
+
     def fingerprint(self) -> bytes:
         """Of all that the tables leave open."""
         ...

@@ -12,12 +12,15 @@ import optax
 from jax.sharding import Mesh
 from jaxtyping import PRNGKeyArray
 
+from ..graph import listing
 from ..intake import is_traced
+from ..population import Population
 from ._examples import Examples, check_same_columns
 from ._job import Job
 from ._levenberg_marquardt import LevenbergMarquardt
 from ._loop import Limits
 from ._losses import Loss
+from ._members import PopulationJob, is_by_member, of_member
 from ._mesh import as_mesh, automatic, place, using
 from ._objective import Penalty, require_parameters
 from ._result import FitResult, Stop
@@ -51,7 +54,8 @@ def fit[Model](
     """Trains a network, or any Equinox model that maps one example to an array.
 
     If the loss turns NaN or infinite, it warns and returns the last good network.
-    On Ctrl-C, it warns and returns the result so far.
+    On Ctrl-C, it warns and returns the result so far. Each member of a `Population` is
+    trained as it would be alone, and `history` and `stop` then have an entry for each.
 
     **Arguments:**
 
@@ -115,43 +119,64 @@ def fit[Model](
             "Levenberg-Marquardt minimises the squared error over all examples, which it "
             "reads in chunks. Leave out `loss`, `penalty` and `batch_size`, or use Optax."
         )
-    check_same_columns(net, (xs, ys, weights), validation or ())
+    if not isinstance(net, Population):
+        check_same_columns(net, (xs, ys, weights), validation or ())
     options = {"class_weights": class_weights, "output_weights": output_weights}
 
-    def read(model: Any) -> tuple[Task, Examples | None]:
-        one = partial(task_of, model, loss=loss, **options)
-        task = one(xs, ys, weights)
+    def read(model: Any, member: int | None = None) -> tuple[Task, Examples | None]:
+        one, own = (
+            partial(task_of, model, loss=loss, **options),
+            partial(of_member, net, member),
+        )
+        task = one(*own((xs, ys, weights)))
         try:
-            return task, one(
-                *validation, is_held_out=True
-            ).examples if validation else None
+            return task, validation and one(*own(validation), is_held_out=True).examples
         except ValueError as error:
             raise ValueError(f"In `validation`: {error}") from error
 
     mesh, limits = as_mesh(mesh, net), Limits(epochs, patience, progress)
     job = Job(net, read, state, automatic(mesh), limits, watch)
-    with using(job.mesh):
-        if isinstance(optimizer, LevenbergMarquardt):
-            result, cure = job.by_levenberg_marquardt(optimizer), "another start"
-        else:
-            result = job.by_optax(
-                optimizer, batch_size and int(batch_size), penalty, key
-            )
-            cure = "a lower learning rate, clipped gradients"
+    batch_size = batch_size and int(batch_size)
+
+    def alone(job: Job) -> FitResult:
+        with using(job.mesh):
+            if isinstance(optimizer, LevenbergMarquardt):
+                return job.by_levenberg_marquardt(optimizer)
+            return job.by_optax(optimizer, batch_size, penalty, key)
+
+    if isinstance(net, Population):
+        is_own = any(
+            is_by_member(net, own[0]) for own in ((xs,), validation or (None,))
+        )
+        settings = optimizer, batch_size, key, penalty is not None, is_own
+        result = PopulationJob(job, read, alone, *settings).run()
+    else:
+        result = alone(job)
+    _warn(result, optimizer)
+    with using(mesh):
+        net, state = place((result.net, result.state), mesh)
+    return replace(result, net=net, state=state)
+
+
+def _warn(result: Any, optimizer: Any) -> None:
+    is_marquardt = isinstance(optimizer, LevenbergMarquardt)
+    cure = (
+        "another start" if is_marquardt else "a lower learning rate, clipped gradients"
+    )
     advice = {
         Stop.INTERRUPTED: "returns the result so far.",
         Stop.NOT_FINITE: f"returns the last good network. Try {cure} or scaled data.",
     }
-    if result.stop in advice:
-        warnings.warn(
-            f"{result.stop} `fit` stopped after {len(result.history):,} epochs, and "
-            f"{advice[result.stop]}",
-            RuntimeWarning,
-            stacklevel=2,
-        )
-    with using(mesh):
-        net, state = place((result.net, result.state), mesh)
-    return replace(result, net=net, state=state)
+    for stop in advice:
+        if isinstance(result.net, Population):
+            pairs = zip(result.net.labels, result.stop, strict=True)
+            labels = [label for label, own in pairs if own is stop]
+            what = labels and f"the members {listing(labels)}, and for each"
+        else:
+            what = result.stop is stop and f"after {len(result.history):,} epochs, and"
+        if what:
+            message = f"{stop} `fit` stopped {what} {advice[stop]}"
+            warnings.warn(message, RuntimeWarning, stacklevel=3)
 
 
 def _check(

@@ -46,7 +46,7 @@ class Job:
     limits: Limits
     watch: Watch
 
-    def _objective(
+    def objective(
         self, task: Task, penalty: Penalty | None, rest: Any, dtypes: tuple[Any, ...]
     ) -> Objective:
         terms, weights = (
@@ -71,7 +71,7 @@ class Job:
         batches = Batches(examples.count, batch_size, mesh, key, is_normalised)
         key = place(_dropout_key(self.model, key), mesh)
         protocol = protocol_of(optimizer, widened(params), is_by_node(state))
-        objective = self._objective(task, penalty, rest, dtypes_of(params))
+        objective = self.objective(task, penalty, rest, dtypes_of(params))
 
         if is_normalised and protocol.is_per_example:
             raise ValueError(
@@ -139,7 +139,7 @@ class Job:
                 task, held_out = self.read(net)
                 examples = task.least_squares(net.out_size)
             params, fixed = partition(net)
-            objective = self._objective(task, None, fixed, dtypes)
+            objective = self.objective(task, None, fixed, dtypes)
             trainer = LevenbergMarquardtTrainer(
                 objective, optimizer, examples.spread(self.mesh)
             )

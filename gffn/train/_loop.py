@@ -17,7 +17,7 @@ from ._rounds import Rounds
 from ._scores import Scorer, Watch
 from ._trainer import AbstractTrainer, Carry, Snapshot
 
-_QUIET_SECONDS = 2.0
+QUIET_SECONDS = 2.0
 """A run that is shorter than this, compilation aside, shows no progress bar."""
 
 
@@ -84,7 +84,7 @@ def run(
                 break
             if limits.progress and jax.process_index() == 0:
                 if bar is None:
-                    bar = tqdm(total=limits.epochs, unit="epoch", delay=_QUIET_SECONDS)
+                    bar = tqdm(total=limits.epochs, unit="epoch", delay=QUIET_SECONDS)
                 bar.set_postfix(dict(zip(map(str, names), log[-1], strict=True)), False)
                 bar.update(len(log))
             if watch.callback and _is_true(watch.callback(result(carry.current))):

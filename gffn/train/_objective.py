@@ -14,6 +14,7 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from ..network import Network, looks_at_batch, statistics_of
 from ..neurons import evolve
+from ..population import Population
 from ._examples import Examples
 from ._losses import Loss, Outputs, is_built_in, mean_loss
 from ._mesh import divisible
@@ -25,17 +26,20 @@ type Statistics = dict[str, Array] | None
 """The frozen leaves that `on_batch` moves, if there are any."""
 
 
+def _is_packed(part: object) -> bool:
+    return isinstance(part, Network | Population)
+
+
 def partition(model: Any) -> tuple[Any, Any]:
     """The trainable arrays and the rest. No optimiser sees a frozen value."""
 
     def mask(part: Any) -> Any:
-        if not isinstance(part, Network):
+        if not _is_packed(part):
             return eqx.is_inexact_array(part)
-        params = dict.fromkeys(part.params, True)
-        return evolve(part, params=params, frozen=dict.fromkeys(part.frozen, False))
+        nothing = jax.tree.map(lambda _: False, part)
+        return evolve(nothing, params=dict.fromkeys(part.params, True))
 
-    masks = jax.tree.map(mask, model, is_leaf=lambda part: isinstance(part, Network))
-    return eqx.partition(model, masks)
+    return eqx.partition(model, jax.tree.map(mask, model, is_leaf=_is_packed))
 
 
 def require_parameters(model: Any) -> None:
@@ -97,7 +101,7 @@ class Objective(eqx.Module):
         return replace(self, rest=with_statistics(self.rest, statistics))
 
     def _model(self, params: Any) -> Any:
-        if not isinstance(self.rest, Network):  # it may rely on its own dtypes
+        if not _is_packed(self.rest):  # it may rely on its own dtypes
             params = cast(self.dtypes, params)
         return eqx.combine(params, self.rest)
 
@@ -146,7 +150,7 @@ class Objective(eqx.Module):
     ) -> Self:
         """One that is known by what the user's functions do on batches of `sizes`."""
         terms = self.terms.value
-        if self.is_sum and isinstance(self.rest, Network) and terms.penalty is None:
+        if self.is_sum and _is_packed(self.rest) and terms.penalty is None:
             return self
         arrays, others = eqx.partition(for_tracing(self), eqx.is_array)
 

@@ -15,11 +15,11 @@ from ._programs import compile_for
 from ._result import Stop
 from ._trainer import AbstractTrainer, Carry, Scalar, Snapshot, judged
 
-_ROUND_SECONDS = 0.25
+ROUND_SECONDS = 0.25
 """Long enough to hide the trip to the host, and short enough for Ctrl-C and the bar."""
 
 
-def _round(
+def one_round(
     trainer: AbstractTrainer,
     validation: Examples | None,
     carry: Carry,
@@ -77,7 +77,9 @@ class Rounds:
 
     def _program(self, carry: Carry) -> Callable:
         arguments = self.trainer, self.validation, carry
-        self.program = self.program or compile_for(_round, *arguments, *self._inputs(0))
+        self.program = self.program or compile_for(
+            one_round, *arguments, *self._inputs(0)
+        )
         return self.program
 
     def advance(self, carry: Carry, most: int) -> tuple[Carry, np.ndarray]:
@@ -88,7 +90,7 @@ class Rounds:
         if mesh is not None and mesh.is_multi_process:
             count += 1  # the processes must agree, and their clocks do not
         else:
-            count = int(count * _ROUND_SECONDS / (time.perf_counter() - clock))
+            count = int(count * ROUND_SECONDS / (time.perf_counter() - clock))
         self.count = min(max(count, 1), len(log))
         return after, log[: int(after.epoch) - int(carry.epoch)]
 

@@ -1,6 +1,6 @@
 """All that a compiled program knows of a population: its kinds, and bounds on its size."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from typing import NamedTuple
@@ -53,35 +53,32 @@ class Capacity:
         transfers: Iterable[TransferGroup],
         sizes: Sizes,
     ) -> Capacity:
-        """One with room for these kinds and sizes."""
+        """One with room for these kinds and sizes.
+
+        It is one that is in use, if any fits well. Else a size near a bucket's edge, or a
+        rare kind, would make the generations alternate between programs.
+        """
         families, transfers = dict.fromkeys(families), dict.fromkeys(transfers)
         kinds = (*sorted(families, key=_title),), (*sorted(transfers, key=_title),)
-        tight = Capacity(*shape, *kinds, sizes)
-        return tight._widened(tight._is_most_of)
-
-    def for_one(self, sizes: Sizes) -> Capacity:
-        """That of a population of one of its members."""
-        tight = replace(self, n_members=1, sizes=sizes)
-        return tight._widened(lambda other: replace(other, sizes=sizes) == tight)
+        fresh = Capacity(*shape, *kinds, _roomy(sizes, shape[0]))
+        least, most = np.array(sizes), 4 * np.array(fresh.sizes)
+        fitting = [
+            old
+            for old in [*_in_use]
+            if ((least <= old.sizes) & (old.sizes <= most)).all()
+            and fresh._is_most_of(old)
+        ]
+        _in_use.add(found := max(fitting, key=lambda old: old.sizes, default=fresh))
+        return found
 
     def _is_most_of(self, other: Capacity) -> bool:
         own, theirs = ({*c.families, *c.transfers} for c in (self, other))
         is_alike = (self.shape, self.fields) == (other.shape, other.fields)
         return is_alike and own <= theirs and len(theirs) <= 2 * len(own)
 
-    def _widened(self, suits: Callable[[Capacity], bool]) -> Capacity:
-        """It is one that is in use, if any fits well. Else a size near a bucket's edge,
-        or a rare kind, would make the generations alternate between programs.
-        """
-        fresh = replace(self, sizes=_roomy(self.sizes, self.n_members))
-        least, most = np.array(self.sizes), 4 * np.array(fresh.sizes)
-        fitting = [
-            old
-            for old in [*_in_use]
-            if ((least <= old.sizes) & (old.sizes <= most)).all() and suits(old)
-        ]
-        _in_use.add(found := max(fitting, key=lambda old: old.sizes, default=fresh))
-        return found
+    def for_one(self, sizes: Sizes) -> Capacity:
+        """That of a population of one of its members."""
+        return replace(self, n_members=1, sizes=_roomy(sizes, 1))
 
     def __getstate__(self) -> dict[str, object]:
         return {field.name: getattr(self, field.name) for field in fields(self)}
