@@ -27,16 +27,24 @@ def by_level(workload: Workload, weight: np.ndarray, bias: np.ndarray):
     (source, target), n_inputs = workload.edges.T, workload.n_inputs
     depth = depths(workload.edges, workload.n_nodes)
     place = np.argsort(np.argsort(depth, kind="stable"))
-    starts, is_output = np.cumsum([0, *np.bincount(depth)]), np.isin(place, place[workload.outputs])
+    starts, is_output = (
+        np.cumsum([0, *np.bincount(depth)]),
+        np.isin(place, place[workload.outputs]),
+    )
     params, levels = [], []
     for level in range(1, depth.max() + 1):
-        nodes, edges = np.flatnonzero(depth == level), np.flatnonzero(depth[target] == level)
+        nodes, edges = (
+            np.flatnonzero(depth == level),
+            np.flatnonzero(depth[target] == level),
+        )
         first = depth[source[edges]].min()
         at = place[target[edges]] - starts[level], place[source[edges]] - starts[first]
         matrix = np.zeros((len(nodes), starts[level] - starts[first]), np.float32)
         mask = np.zeros_like(matrix)
         matrix[at], mask[at] = weight[edges], 1
-        params.append((jnp.asarray(matrix), jnp.asarray(bias[nodes - n_inputs], np.float32)))
+        params.append(
+            (jnp.asarray(matrix), jnp.asarray(bias[nodes - n_inputs], np.float32))
+        )
         levels.append((first, mask, is_output[nodes].all(), edges, at))
 
     def apply(params, x):
@@ -79,7 +87,12 @@ def graphs(options):
 
 def layers(options):
     yield "widths", *HEADER
-    for widths in [2, 64, 64, 64, 1], [6, 64, 64, 1], [16, 128, 128, 1], [50, 64, 64, 1]:
+    for widths in (
+        [2, 64, 64, 64, 1],
+        [6, 64, 64, 1],
+        [16, 128, 128, 1],
+        [50, 64, 64, 1],
+    ):
         yield "-".join(map(str, widths)), *compare(layered(widths), options.batch)
 
 

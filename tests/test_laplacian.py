@@ -11,6 +11,7 @@ from jax.experimental.jet import jet
 
 import gffn
 from gffn.engine import planning_for
+from gffn.engine.native import walkable
 
 from .graphs import PLANS, Gate, Leaky, normal, perturbed, window_edges
 from .oracle import Oracle, assert_close
@@ -58,6 +59,7 @@ def test_kinds_that_native_code_walks():
         s=(gffn.Spline(1, 3), ["r", "a"]),
         sum=(gffn.Add(), ["s", "p"]),
     )
+    assert walkable(net.structure.circuit, PLANS["cpu"].native, channels=8).all()
     check(net, ["cpu", "small turns"], batch=19)
 
 

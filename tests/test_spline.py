@@ -9,6 +9,7 @@ from scipy.interpolate import BSpline
 
 import gffn
 from gffn.engine import planning_for
+from gffn.engine.native import has_native_band
 
 from .graphs import PLANS, normal, perturbed
 from .oracle import Oracle, assert_close
@@ -68,6 +69,7 @@ def test_graphs_with_several_spans(mixed):
 
 def test_dense_layers():
     net = network({"x": 3}, h=(gffn.Spline(19), ["x"]), y=(gffn.Spline(1), ["h"]))
+    assert has_native_band(net.structure.circuit.family(0))
     check(net, ["cpu", "gpu"])
 
 

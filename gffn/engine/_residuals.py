@@ -9,6 +9,7 @@ from jaxtyping import Array
 
 from ..compiler import Circuit, Family, Skeleton
 from ..neurons import Transfer, UnitTransfers, evolve, has_slope
+from ._jaxprs import needed_equations
 
 
 def n_argument_rows(circuit: Circuit, always: bool) -> int:
@@ -47,8 +48,5 @@ def _slope_reads_argument(transfer: Transfer, family: Family | None) -> bool:
         return transfer.slope(z, other), neuron.combine_partials(argument, other)
 
     jaxpr = jax.make_jaxpr(rules)(*[np.ones((1, 1, 1), np.float32)] * 2).jaxpr
-    live = set(map(id, jaxpr.outvars))
-    for equation in reversed(jaxpr.eqns):
-        if not live.isdisjoint(map(id, equation.outvars)):
-            live.update(map(id, equation.invars))
-    return id(jaxpr.invars[0]) in live
+    read = [var for equation in needed_equations(jaxpr) for var in equation.invars]
+    return any(var is jaxpr.invars[0] for var in (*read, *jaxpr.outvars))

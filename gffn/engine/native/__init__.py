@@ -2,6 +2,7 @@
 
 from . import cpu, gpu
 from ._jets import CHANNELS as CHANNELS
+from ._rules import has_native_band as has_native_band
 from ._rules import walkable as walkable
 
 __all__ = ["cpu", "gpu"]

@@ -91,43 +91,64 @@ def _body_rules(family: Family | None, dtype: np.dtype, jets: Jets | None) -> Bo
         counts = [(same, 1), (one, 1), (same, 2), (one, 2)]
         formulas = (Formula.of(f, [()] * n, dtype) for f, n in counts)
         return BodyRules((), (), (), frozendict(), "sum", *formulas)
-    constants = {field.name: field.shape for field in family.constants}
-    shapes = frozendict({**family.shapes, **constants})
 
-    def formula(
-        rule: Callable, count: int, fields: tuple[str, ...], *fixed: str
-    ) -> Formula | Lifted:
-        def listed(*arguments: Array) -> list[Any]:
-            params = dict(zip(fields + fixed, arguments[count:], strict=True))
-            result = rule(evolve(family.neuron, **params), *arguments[:count])
-            if not isinstance(result, tuple):
-                return [result]
-            return [result[0], *(_banded(result[1][n], shapes[n]) for n in fields)]
-
-        own = [shapes[name] for name in fields + fixed]
+    def formula(rule: Callable, is_term: bool) -> Formula | Lifted:
         # A linear term treats a jet's channels alike.
-        is_linear = rule in (_term, _term_partials) and family.linear_field is not None
-        return _formula(
-            listed,
-            [()] * count + own,
-            dtype,
-            None if is_linear else jets,
-            are_partials=rule in (_term_partials, combine_partials),
-        )
+        own = None if is_term and family.linear_field is not None else jets
+        are_partials = rule in (_term_partials, combine_partials)
+        return _formula(*_listed(family, rule, is_term), dtype, own, 1, are_partials)
 
-    edge, unit = family.edge_fields, family.unit_fields
+    constants = {field.name: field.shape for field in family.constants}
     return BodyRules(
-        edge,
-        unit,
+        family.edge_fields,
+        family.unit_fields,
         (*constants,),
-        shapes,
+        frozendict({**family.shapes, **constants}),
         family.neuron.reduction,
-        formula(_term, 1, edge, *constants),
-        formula(_term_partials, 1, edge, *constants),
-        formula(combine, 2, unit),
-        formula(combine_partials, 2, unit),
+        formula(_term, is_term=True),
+        formula(_term_partials, is_term=True),
+        formula(combine, is_term=False),
+        formula(combine_partials, is_term=False),
         family.linear_field is not None,
     )
+
+
+def _listed(
+    family: Family, rule: Callable, is_term: bool
+) -> tuple[Callable[..., list[Any]], list[Shape]]:
+    """The rule with all arguments and results in lists, and the arguments' shapes."""
+    scope, count = ("edge", 1) if is_term else ("unit", 2)
+    fields = [field for field in family.fields if field.scope == scope]
+    read = [*fields, *family.constants] if is_term else fields
+
+    def listed(*arguments: Array) -> list[Any]:
+        pairs = zip(read, arguments[count:], strict=True)
+        neuron = evolve(family.neuron, **{field.name: own for field, own in pairs})
+        if not isinstance(result := rule(neuron, *arguments[:count]), tuple):
+            return [result]
+        return [result[0], *(_banded(result[1][f.name], f.shape) for f in fields)]
+
+    return listed, [()] * count + [field.shape for field in read]
+
+
+@lru_cache(maxsize=256)
+def feature_rule(family: Family, dtype: np.dtype) -> Formula:
+    """The partial derivatives of `term` by its fields, and then their slopes."""
+    listed, shapes = _listed(family, _term_partials, is_term=True)
+    return Formula.of(lambda *own: listed(*own)[1:], shapes, dtype, order=1)
+
+
+def has_native_band(family: Family) -> bool:
+    """Whether some partial derivative is a narrow `Band`, and there is code for all."""
+    if not any(family.shapes[name] for name in family.edge_fields):
+        return False
+    try:
+        features = feature_rule(family, np.dtype(np.float32)).structure.children()
+    except Untranslatable:
+        return False
+    # A band's leaves are its start and its values.
+    pairs = zip(features, family.edge_fields, strict=False)
+    return any(1 < own.num_leaves <= math.prod(family.shapes[n]) for own, n in pairs)
 
 
 def _term(neuron: AbstractEdgewiseNeuron, x: Array) -> Array:

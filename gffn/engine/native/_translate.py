@@ -14,6 +14,7 @@ from jax.extend.core import Literal
 from jax.typing import DTypeLike
 
 from ...neurons import Band, Shape, slope_of
+from .._jaxprs import needed_equations
 from . import _maths
 from ._arrays import MOST_ENTRIES, MOVES, Stored, entrywise, moved, summed
 from ._code import Code
@@ -98,7 +99,7 @@ def _check(closed: Any, width: int) -> None:
     most = MOST_ENTRIES if width == 1 else 1
     if any(isinstance(c, Tracer) or np.size(c) > most for c in closed.consts):
         raise Untranslatable("an array that it holds")
-    for equation in closed.jaxpr.eqns:
+    for equation in needed_equations(closed.jaxpr):
         name = equation.primitive.name
         if name in _CALLS:
             _check(equation.params[_CALLS[name]], width)
@@ -180,7 +181,7 @@ def _evaluate(
         is_literal = isinstance(var, Literal)
         return _constants(code, var.val, var.aval.dtype) if is_literal else known[var]
 
-    for equation in jaxpr.eqns:
+    for equation in needed_equations(jaxpr):
         results = _apply(code, equation, [*map(read, equation.invars)])
         known.update(zip(equation.outvars, results, strict=True))
     return [*map(read, jaxpr.outvars)]

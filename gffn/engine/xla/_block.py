@@ -12,6 +12,8 @@ from ...compiler.xla import Block, Tables
 from ...neurons import REDUCTIONS, takes_batch
 from .._frame import Frame
 from .._secant import secant
+from ..native import has_native_band
+from ..native.cpu import Banded
 from ._batch_norm import OnBatch
 from ._features import Features
 from ._fields import along, holding, owed
@@ -83,11 +85,11 @@ class _Terms:
 
 def _edges(
     op: Block, tables: Tables, frame: Frame
-) -> Linear | Features | OnBatch | _Terms:
+) -> Linear | Features | Banded | OnBatch | _Terms:
     if frame.on_batch and takes_batch(neuron := op.family.neuron):
         params = frame.read_params(tables, op.columns, op.family.edge_fields)
         return OnBatch(neuron, params, frame.values.read(tables.sources))
-    form = _Terms
+    form, x = _Terms, frame.values.read(tables.sources)
     if op.family.linear_field is not None:
         form = Linear
     elif frame.baseline is not None and frame.held is None:
@@ -98,7 +100,10 @@ def _edges(
         and op.family.is_linear_in_parameters
     ):
         form = Features
-    return form(op, tables, frame, frame.values.read(tables.sources))
+        if frame.cpu and x.size and has_native_band(op.family):
+            weights = frame.read_params(tables, op.columns, op.family.edge_fields)
+            return Banded(frame.cpu, op.family, weights, tables.constants, x)
+    return form(op, tables, frame, x)
 
 
 def forward(op: Block, tables: Tables, frame: Frame) -> None:

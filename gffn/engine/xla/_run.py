@@ -7,6 +7,7 @@ import jax
 from jax import lax
 from jaxtyping import Array
 
+from ...compiler import Family
 from ...compiler.xla import Block, Finish, Mapped, Sparse, Stage, Step, Tables
 from .._frame import Frame
 from .._segmented import SegmentedArray
@@ -92,8 +93,12 @@ def backprop(stage: Stage, frame: Frame, to_inputs: bool) -> None:
 
 def needs_tiles(stage: Stage) -> bool:
     """Matrix products tile themselves. Anything else needs it for a large batch."""
+
+    def has_few_features(family: Family) -> bool:
+        return family.is_linear_in_parameters and not any(family.shapes.values())
+
     return stage.turns.count > 1 or any(
         isinstance(op, Sparse)
-        or (isinstance(op, Block) and not op.family.is_linear_in_parameters)
+        or (isinstance(op, Block) and not has_few_features(op.family))
         for op, _ in stage.steps
     )
