@@ -112,10 +112,10 @@ def _array(values: Any, optional: bool) -> np.ndarray:
 
 
 def _unpacked(values: Any) -> Any:
-    if isinstance(values, np.ma.MaskedArray) and np.ma.is_masked(values):
-        return np.where(values.mask, np.nan, _array(values.filled(0), False))
     if is_sparse(values):
         return values.toarray()
+    if isinstance(values, np.ma.MaskedArray) and np.ma.is_masked(values):
+        return np.where(values.mask, np.nan, _array(values.filled(0), False))
     if is_pandas(values):
         return _of_pandas(values)
     if isinstance(values, list | tuple) and any(

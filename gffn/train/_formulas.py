@@ -58,8 +58,10 @@ def formulas(jaxpr: Jaxpr, inputs: Sequence[Hashable]) -> list[Hashable]:
 def _total(operation: str, parts: Sequence[Hashable], count: int = 1) -> _Total:
     terms: Counter[Hashable] = Counter()
     for part in parts:
-        is_like = isinstance(part, _Total) and part.operation == operation
-        terms.update(dict(part.terms) if is_like else {part: count})
+        if isinstance(part, _Total) and part.operation == operation:
+            terms.update(dict(part.terms))
+        else:
+            terms[part] += count
     return _Total(operation, frozenset(terms.items()))
 
 

@@ -40,7 +40,7 @@ class Tally(NamedTuple):
     snapshot: Snapshot
     total: Scalar
     """The sum of the batches' losses, each times its number of examples."""
-    count: Scalar
+    seen: Scalar
 
 
 class OptaxTrainer(AbstractTrainer):
@@ -80,7 +80,7 @@ class OptaxTrainer(AbstractTrainer):
         tally = self.opened(start)
         if self.n_batches > 1:
             tally = self.steps(tally, self.examples, number, order, jnp.int32(0))
-            return self.closed(start, tally.snapshot, tally.total / tally.count)
+            return self.closed(start, tally.snapshot, tally.total / tally.seen)
         return self.closed(start, *self._step(tally.snapshot, self.examples, number))
 
     def opened(self, start: Snapshot) -> Tally:
@@ -125,7 +125,7 @@ class OptaxTrainer(AbstractTrainer):
             loss, seen = loss.astype(tally.total.dtype), seen.astype(tally.total.dtype)
             if skips_nan(self.protocol):
                 loss, seen = jnp.where(jnp.isfinite(loss), jnp.stack([loss, seen]), 0)
-            return Tally(after, tally.total + loss * seen, tally.count + seen)
+            return Tally(after, tally.total + loss * seen, tally.seen + seen)
 
         end = jnp.minimum(self.n_steps, first + len(order))
         # Weights of 0 hide the filling from a sum, so one step serves for all batches.

@@ -71,7 +71,7 @@ def _steps(
 
 
 def _closed(trainer: OptaxTrainer, start: Snapshot, tally: Tally) -> Epoch:
-    epoch = trainer.closed(start, tally.snapshot, tally.total / tally.count)
+    epoch = trainer.closed(start, tally.snapshot, tally.total / tally.seen)
     return constrain(epoch, trainer.objective.mesh)
 
 

@@ -54,7 +54,7 @@ def filled(ys: Any, weights: Any, dtype: DTypeLike) -> Any:
         columns = 1 if is_ignored.shape[1] % rows.shape[1] else rows.shape[1]
         is_ignored = is_ignored.reshape(len(ys), -1, columns).all(1)
         is_nan = numpy.isnan(rows)
-        first = numpy.take_along_axis(rows, is_nan.argmin(0)[None], 0)
+        first = rows[is_nan.argmin(0), np.arange(rows.shape[1])][None]
         rows = numpy.where(is_nan & is_ignored, numpy.nan_to_num(first), rows)
     ys = rows.reshape(ys.shape)
     advice = "for targets that were not observed, pass `weights=~np.isnan(ys)`"

@@ -112,8 +112,10 @@ def uncertainty(
         wide = doubled(net)
         examples = examples_of(wide, xs, ys, weights).spread(mesh)
         shared = place((wide, decay if decay else None), mesh)
-        *found, root = call(_uncertainty, mesh, working_dtype(net), *shared, examples)
-        result = Uncertainty(place(net, mesh), *found, on_host(root))
+        errors, noise, freedom, root = call(
+            _uncertainty, mesh, working_dtype(net), *shared, examples
+        )
+        result = Uncertainty(place(net, mesh), errors, noise, freedom, on_host(root))
     if not np.isfinite(freedom := float(result.degrees_of_freedom)):
         raise ValueError("The network or its Jacobian is not finite on these examples.")
     if freedom < 0.5:

@@ -92,7 +92,7 @@ class Scale(NamedTuple):
         return (self.shift != 0) | (self.unit != 1)
 
 
-def _scale_of(data: Array, counts: Array, edges: Edges, is_wide: bool) -> Scale:
+def _scale_of(data: Any, counts: Any, edges: Edges, is_wide: bool) -> Scale:
     """`counts` marks the entries that have weight."""
     counts = jnp.broadcast_to(counts, data.shape)
     largest = abs(data).max(0, where=counts, initial=0)
