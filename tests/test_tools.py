@@ -2,6 +2,7 @@
 
 import gc
 import pickle
+import weakref
 
 import equinox as eqx
 import jax
@@ -13,6 +14,7 @@ import pytest
 from jax.experimental import checkify
 
 import gffn
+from gffn.parameters import _programs
 from gffn.neurons import RADIAL, TRANSFERS
 
 from .graphs import normal, window_edges
@@ -103,6 +105,17 @@ def test_orbax_restores_a_network_that_has_empty_fields(key, tmp_path, inference
         checkpointer.save(tmp_path / "nets", nets)
         blank = jax.tree.map(jnp.zeros_like, nets)
         assert eqx.tree_equal(checkpointer.restore(tmp_path / "nets", blank), nets)
+
+
+def test_jax_is_made_to_forget_dropped_graphs(key, monkeypatch):
+    monkeypatch.setattr(_programs, "_MOST_STRANDED_BYTES", 0)
+    net, graphs = gffn.mlp([1, 1], key=key), []
+    for name in range(7):
+        net = net.add_input(f"forgotten {name}", 1, net.outputs)
+        net(np.ones(net.in_size))
+        graphs.append(weakref.ref(net.graph))
+        gc.collect()
+    assert graphs[0]() is None
 
 
 def test_a_dropped_networks_programs_are_freed(key):

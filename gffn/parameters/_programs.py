@@ -9,7 +9,7 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from functools import lru_cache, wraps
 from typing import Any
-from weakref import WeakValueDictionary
+from weakref import WeakValueDictionary, finalize
 
 import equinox as eqx
 import jax
@@ -30,10 +30,27 @@ _in_use: WeakValueDictionary[Structure, Programs] = WeakValueDictionary()
 # These outlive their networks, for a loop that builds and drops the same few each turn.
 _latest: deque[Programs] = deque(maxlen=4)
 
+_MOST_STRANDED_BYTES = 2**28
+_stranded: list[int] = []
+"""About how much each dropped structure takes, with its tables. JAX's caches still hold
+the last few hundred: as a parameter of the primitive, and in the treedefs that Optax's
+jitted helpers have seen. JAX can only be told to forget all, so that waits until it pays.
+"""
+
+
+def _new_programs(structure: Structure) -> Programs:
+    if sum(_stranded) > _MOST_STRANDED_BYTES:
+        _stranded.clear()
+        jax.clear_caches()
+    programs, blueprint = Programs(structure), structure.blueprint
+    size = 2**16 + 192 * len(blueprint.graph.sources.values) + 16 * blueprint.n_params()
+    finalize(programs, _stranded.append, size)
+    return programs
+
 
 def programs_of(structure: Structure) -> Programs:
     if (programs := _in_use.get(structure)) is None:
-        programs = Programs(structure)
+        programs = _new_programs(structure)
         _in_use[programs.structure] = programs
     if programs in _latest:
         _latest.remove(programs)

@@ -8,7 +8,7 @@ from jaxtyping import Array
 from ._batches import Batches
 from ._examples import Examples
 from ._mesh import constrain, place
-from ._programs import call
+from ._programs import Calls
 from ._scores import Scorer
 from ._stream import streamed_epoch
 from ._trainer import AbstractTrainer, Carry, Epoch, judged
@@ -37,13 +37,15 @@ class Epochs:
         """`stored` has the examples if they are too large for the trainer to hold."""
         self.trainer, self.batches, self.scorer = trainer, batches, scorer
         self.stored, self.mesh = stored, trainer.objective.mesh
+        self.call = Calls()
         self.patience = place(np.int32(patience), self.mesh)
 
     def _epoch(self, trainer: Any, carry: Carry) -> Epoch:
         order = self.batches.order()
         if self.stored is None:
-            return call(_epoch, trainer, carry, place(order, self.mesh))
-        return streamed_epoch(trainer, self.stored, carry.current, carry.epoch, order)
+            return self.call(_epoch, trainer, carry, place(order, self.mesh))
+        start, number = carry.current, carry.epoch
+        return streamed_epoch(self.call, trainer, self.stored, start, number, order)
 
     def advance(self, carry: Carry, most: int) -> tuple[Carry, np.ndarray]:
         def placed(*numbers: float | None) -> Any:
@@ -57,7 +59,7 @@ class Epochs:
         epoch = self._epoch(self.trainer, carry)
         found = self.scorer(self.trainer, epoch.end)
         scores = placed(found.held_out, found.score)
-        after = call(_judged, self.trainer, carry, epoch, *scores, self.patience)
+        after = self.call(_judged, self.trainer, carry, epoch, *scores, self.patience)
         log = np.array([[float(epoch.loss), *found.columns]])
         return after, log[: int(after.epoch) - int(carry.epoch)]
 

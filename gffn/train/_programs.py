@@ -158,3 +158,18 @@ def _compile(function: Callable, arguments: Any) -> Callable:
         return outlines[0].unflatten(executable(*leaves))
 
     return program
+
+
+class Calls:
+    """`call` for one run, where each function's arguments differ only in their values.
+
+    Finding a program again would cost more than a small network's epoch.
+    """
+
+    def __init__(self) -> None:
+        self.programs: dict[Callable, Callable] = {}
+
+    def __call__[Value](self, function: Callable[..., Value], *arguments: Any) -> Value:
+        if function not in self.programs:
+            self.programs[function] = compile_for(function, *arguments)
+        return self.programs[function](*arguments)

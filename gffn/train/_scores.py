@@ -13,7 +13,7 @@ from ._examples import Examples
 from ._losses import Outputs
 from ._mesh import constrain, on_host, place
 from ._objective import Objective
-from ._programs import call
+from ._programs import Calls
 from ._result import LOSSES, FitResult
 from ._trainer import AbstractTrainer, Scalar, Snapshot
 
@@ -83,7 +83,7 @@ class Scorer:
         mesh: Mesh | None,
     ):
         self.examples, self.is_held_out = validation or training, validation is not None
-        self.watch, self.mesh = watch, mesh
+        self.watch, self.mesh, self.call = watch, mesh, Calls()
         self.is_needed = self.is_held_out or bool(watch.metrics)
         if self.is_needed and not self.examples.is_stored:
             self.whole = self.examples.spread(mesh)
@@ -100,14 +100,14 @@ class Scorer:
         waits = self.is_held_out and examples.is_stored and not objective.is_sum
         has_loss, kept, total = self.is_held_out and not waits, [], 0.0
         for count, part in self._parts():
-            outputs, loss = call(_evaluate, trainer, snapshot, part, has_loss)
+            outputs, loss = self.call(_evaluate, trainer, snapshot, part, has_loss)
             total += float(loss) * count / examples.count if loss is not None else 0
             if waits or self.watch.metrics:
                 kept.append(on_host(outputs)[:count])
         outputs = np.concatenate(kept) if kept else None
         if waits:
             whole = place((outputs, examples.without_inputs()), self.mesh)
-            total = float(call(_loss, objective, *whole))
+            total = float(self.call(_loss, objective, *whole))
         found = {} if outputs is None else self._metrics(outputs)
         held_out = score = total if self.is_held_out else None
         if self.watch.monitor is not None:

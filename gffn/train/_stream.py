@@ -17,11 +17,12 @@ from ..network import packed
 from ._examples import Examples
 from ._mesh import constrain, place
 from ._optax import OptaxTrainer, Tally
-from ._programs import call
+from ._programs import Calls
 from ._trainer import Epoch, Scalar, Snapshot
 
 
 def streamed_epoch(
+    call: Calls,
     trainer: OptaxTrainer,
     examples: Examples,
     start: Snapshot,
