@@ -14,8 +14,8 @@ import pytest
 from jax.experimental import checkify
 
 import gffn
-from gffn.parameters import _programs
 from gffn.neurons import RADIAL, TRANSFERS
+from gffn.parameters import _programs
 
 from .graphs import normal, window_edges
 from .oracle import Oracle, assert_close
