@@ -10,7 +10,16 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Bool, Float
 
-from ..graph import Indices, Ragged, depths, distinct, offsets, ranges, reachable
+from ..graph import (
+    Indices,
+    Ragged,
+    depths,
+    distinct,
+    offsets,
+    ranges,
+    reachable,
+    stable_order,
+)
 from ..neurons import STATISTICS, BatchNorm, Shape, Transfer, takes_batch
 from ._atoms import Atoms
 from ._kinds import Body, Family
@@ -96,15 +105,16 @@ class Circuit:
         self.body_of = body_of[atoms.kind_of]
         self.transfer_of = transfer_of[atoms.kind_of]
 
-        order = np.lexsort((self.transfer_of, self.body_of, self.level))
+        order = stable_order(self.level, self.body_of, self.transfer_of)
         self.row = np.empty_like(self.size)
         self.row[order] = self.n_input_rows + offsets(self.size[order])[:-1]
         moved = np.append(np.arange(self.n_input_rows), ranges(self.row, self.size))
         self.sources, self.ports = atoms.sources.map(moved), atoms.ports.map(moved)
         self.exits = moved[atoms.exits]
-        self.dropout = atoms.dropout[np.argsort(moved)]
+        self.dropout = np.empty_like(atoms.dropout)
+        self.dropout[moved] = atoms.dropout
 
-        order = np.lexsort((self.level, self.transfer_of))
+        order = stable_order(self.transfer_of, self.level)
         self.by_body = Ragged.grouped(self.body_of[order], order, len(self.bodies))
         self.by_transfer = Ragged.grouped(self.transfer_of[order], order, 0)
         ones = np.ones_like(self.size)

@@ -15,7 +15,6 @@ from ._edits import give_weights as give_weights
 from ._edits import prune as prune
 from ._edits import remove as remove
 from ._edits import with_outputs as with_outputs
-from ._initialise import are_deep as are_deep
 from ._initialise import initial_columns as initial_columns
 from ._probes import RUN_ONCE as RUN_ONCE
 from ._probes import is_elementwise as is_elementwise

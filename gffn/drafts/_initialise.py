@@ -36,13 +36,18 @@ def initial_columns(
     known: list[Bool[np.ndarray, " entries"]],
     dtype: DTypeLike,
     key: PRNGKeyArray,
-    deep: bool | None = None,
+    network: Indices | None = None,
 ) -> list[Any]:
-    """The given columns, with new values wherever they are not known."""
-    working = at_least_float32(dtype)
-    if deep is None:
-        deep = are_deep(circuit, np.zeros_like(circuit.level)).item()
-    initialiser, columns = _Initialiser(circuit, key, working, deep), list(given)
+    """The given columns, with new values wherever they are not known.
+
+    If the atoms belong to several networks, `network` says to which.
+    """
+    working, columns = at_least_float32(dtype), list(given)
+    network = np.zeros_like(circuit.level) if network is None else network
+    is_deep, noise = _are_deep(circuit, network), _noise(circuit, key, working)
+    first, *others = (
+        _Initialiser(circuit, noise, deep) for deep in np.unique(is_deep).tolist()
+    )
     for number, body in enumerate(circuit.bodies):
         own = circuit.body_columns[number]
         if all(known[column].all() for column in own.values()):
@@ -50,7 +55,12 @@ def initial_columns(
         atoms = circuit.by_body[number]
         if isinstance(body, Family):
             fields = {name: (given[c], known[c]) for name, c in own.items()}
-            drawn = initialiser.family(body, atoms, fields)
+            drawn = first.family(body, atoms, fields)
+            for deep in others:
+                for name, values in deep.family(body, atoms, fields).items():
+                    lengths = circuit.columns[own[name]].lengths
+                    where = np.repeat(is_deep[network[atoms]], lengths)
+                    drawn[name] = np.where(where, values, drawn[name])
         else:
             assert isinstance(body, General)
             drawn = _general(body, len(atoms), working, key, np.asarray(1 + number))
@@ -61,6 +71,8 @@ def initial_columns(
 
 
 def _keeping(drawn: Any, given: Any, known: np.ndarray, dtype: DTypeLike) -> Any:
+    if known.all():
+        return given.astype(dtype)
     drawn, kept = host(drawn).ravel().astype(dtype, copy=False), np.flatnonzero(known)
     return put(drawn, kept, given[kept].astype(dtype)) if len(kept) else drawn
 
@@ -68,6 +80,13 @@ def _keeping(drawn: Any, given: Any, known: np.ndarray, dtype: DTypeLike) -> Any
 @jit_latest
 def _normal(key: PRNGKeyArray, count: int, dtype: DTypeLike) -> Any:
     return jr.normal(jr.fold_in(key, 0), (count,), dtype)
+
+
+def _noise(circuit: Circuit, key: PRNGKeyArray, dtype: DTypeLike) -> Any:
+    count = sum(c.size for c in circuit.columns if c.scope in ("edge", "unit"))
+    # A rounded length lets networks of similar size share the compiled generator.
+    step = 1 << min(max(count.bit_length(), 12), max(count.bit_length() - 4, 20))
+    return host(_normal(key, -(-count // step) * step, dtype))
 
 
 @jit_latest
@@ -79,9 +98,8 @@ def _general(
     return draw(jr.split(jr.fold_in(key, stream), count))
 
 
-def are_deep(circuit: Circuit, network: Indices) -> Bool[np.ndarray, " networks"]:
-    """Whether neurons must start so as to preserve a signal; see `Draw.deep`. The atoms
-    may belong to several networks, by these numbers.
+def _are_deep(circuit: Circuit, network: Indices) -> Bool[np.ndarray, " networks"]:
+    """Whether neurons must start so as to preserve a signal; see `Draw.deep`.
 
     A level whose units have n inputs each adds about 1 / n to the variance of the
     signal's logarithm, so a few narrow levels do the harm of many wide ones.
@@ -102,14 +120,9 @@ def are_deep(circuit: Circuit, network: Indices) -> Bool[np.ndarray, " networks"
 class _Initialiser:
     """Initialises whole families at once, as flat arrays over their edges and units."""
 
-    def __init__(
-        self, circuit: Circuit, key: PRNGKeyArray, dtype: DTypeLike, deep: bool
-    ):
-        self.circuit, self.dtype, self.deep = circuit, dtype, deep
-        count = sum(c.size for c in circuit.columns if c.scope in ("edge", "unit"))
-        # A rounded length lets networks of similar size share the compiled generator.
-        step = 1 << min(max(count.bit_length(), 12), max(count.bit_length() - 4, 20))
-        self.noise = host(_normal(key, -(-count // step) * step, dtype))
+    def __init__(self, circuit: Circuit, noise: Any, deep: bool):
+        self.circuit, self.noise, self.deep = circuit, noise, deep
+        self.dtype = dtype = noise.dtype
         rest = np.zeros(len(circuit.atoms.kinds) + 1, dtype)
         for number, kind in enumerate(circuit.atoms.kinds):
             if isinstance(kind.body, Family):
@@ -182,13 +195,16 @@ class _Initialiser:
 
         drawn = {}
         for name in family.edge_fields:
-            values = draw(name, repeat(fan_in, lengths), rest)
             column, known = (
                 array.reshape(-1, math.prod(family.shapes[name]))[edges].ravel()
                 for array in given[name]
             )
+            if known.all():
+                values = self._take_noise(len(column))
+            else:
+                values = draw(name, repeat(fan_in, lengths), rest)
             kept = _keeping(values, column, known, self.dtype)
-            drawn[name] = kept.reshape(values.shape)
+            drawn[name] = kept.reshape(len(rest), *family.shapes[name])
         total = np.zeros(len(lengths), self.dtype)
         if family.unit_fields and (family.linear_field is None or is_shifted):
             constants = circuit.edge_constants(circuit.body_of[atoms[0]])

@@ -16,6 +16,7 @@ from ._ragged import digest as digest
 from ._ragged import distinct as distinct
 from ._ragged import offsets as offsets
 from ._ragged import ranges as ranges
+from ._ragged import stable_order as stable_order
 from ._walks import components as components
 from ._walks import depths as depths
 from ._walks import reachable as reachable

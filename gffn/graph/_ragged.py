@@ -20,9 +20,31 @@ def offsets(lengths: ArrayLike) -> Indices:
 
 def ranges(starts: Indices | int, lengths: Indices) -> Indices:
     """`arange(start, start + length)` for each pair, concatenated."""
+    if (lengths == 1).all():  # as for the units of scalar nodes
+        return starts + np.zeros(len(lengths), np.int64)
     ends = np.cumsum(lengths, dtype=np.int64)
     shifts = np.repeat(starts - (ends - lengths), lengths)
-    return shifts + np.arange(len(shifts))
+    shifts += np.arange(len(shifts))
+    return shifts
+
+
+def stable_order(*keys: Indices) -> Indices:
+    """A stable `argsort` by the first key, then the second, and so on. None is negative.
+
+    NumPy has vector code only for a plain sort, so the keys and the place become one number.
+    """
+    count = len(keys[0])
+    widths = [int(key.max(initial=0)).bit_length() for key in keys]
+    if sum(widths) + (shift := count.bit_length()) > 63:
+        return np.lexsort(keys[::-1])
+    packed = np.arange(count)
+    for key, width in zip(keys[::-1], widths[::-1], strict=True):
+        packed |= np.left_shift(key, shift, dtype=np.int64)
+        shift += width
+    if (packed[1:] < packed[:-1]).any():
+        packed.sort()
+    packed &= (1 << count.bit_length()) - 1
+    return packed
 
 
 def distinct[Item: Hashable](items: Iterable[Item]) -> tuple[list[Item], Indices]:
@@ -58,8 +80,8 @@ class Ragged:
     @classmethod
     def grouped(cls, owners: Indices, values: Indices, count: int) -> Self:
         """List `i` holds the values whose owner is `i`, in their given order."""
-        order = np.argsort(owners, kind="stable")
-        return cls.of_lengths(np.bincount(owners, minlength=count), values[order])
+        lengths = np.bincount(owners, minlength=count)
+        return cls.of_lengths(lengths, values[stable_order(owners)])
 
     @classmethod
     def concatenate(cls, parts: Sequence[Ragged]) -> Self:

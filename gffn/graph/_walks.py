@@ -13,9 +13,10 @@ def depths(successors: Ragged) -> Indices:
     frontier, level = np.flatnonzero(waiting == 0), 0
     while len(frontier):
         depth[frontier] = level
-        reached, edges = np.unique(successors.take(frontier).values, return_counts=True)
-        waiting[reached] -= edges
-        frontier, level = reached[waiting[reached] == 0], level + 1
+        reached = successors.take(frontier).values
+        np.subtract.at(waiting, reached, 1)
+        ready = np.sort(reached[waiting[reached] == 0])
+        frontier, level = ready[np.diff(ready, prepend=-1) > 0], level + 1
     return depth
 
 

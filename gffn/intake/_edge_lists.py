@@ -6,9 +6,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from jaxtyping import Float
+lazy import pandas as pd
 lazy from networkx.classes import reportviews as views
 
-from ..graph import Indices, Name, as_name, check_limit, listing
+from ..graph import Indices, Name, as_name, check_limit, distinct, listing
 from ._numbers import as_floats
 from ._tables import as_pandas, is_table
 from ._titles import ENDS, as_title
@@ -38,7 +39,7 @@ def as_edge_list(edges: Any) -> EdgeList:
     if type(edges).__module__.startswith("networkx."):
         edges = _of_view(edges)
     if is_table(edges):
-        return _numbered(*_frame_columns(as_pandas(edges, "The edge list")))
+        return _of_frame(*_frame_columns(as_pandas(edges, "The edge list")))
     if hasattr(edges, "shape"):
         if isinstance(edges, np.ma.MaskedArray) and np.ma.is_masked(edges):
             raise ValueError("Some edges lack a source or a target: these are masked.")
@@ -87,7 +88,7 @@ def _misplaces_an_end(titles: Iterable[object]) -> bool:
     return False
 
 
-def _frame_columns(frame: Any) -> tuple[np.ndarray, Any]:
+def _frame_columns(frame: Any) -> tuple[Any, Any]:
     titles = [*map(as_title, frame.columns)]
     ends = next((pair for pair in ENDS if set(pair) <= set(titles)), None)
     known = {"weight", *(title for pair in ENDS for title in pair)} & set(titles)
@@ -104,9 +105,26 @@ def _frame_columns(frame: Any) -> tuple[np.ndarray, Any]:
     pairs = frame.iloc[:, places]
     if len(gaps := frame.index[pairs.isna().any(axis=1)]):
         raise ValueError(f"These rows lack a source or a target: {listing([*gaps])}.")
-    # NumPy would join signed and unsigned integers as floats.
-    names = pairs.to_numpy(object if len(set(pairs.dtypes)) > 1 else None)
-    return names, frame.iloc[:, titles.index("weight")] if "weight" in titles else None
+    return pairs, frame.iloc[:, titles.index("weight")] if "weight" in titles else None
+
+
+def _of_frame(pairs: Any, weight: Any) -> EdgeList:
+    """pandas numbers a column far sooner than Python does, which then sees each name once."""
+    if object in [*pairs.dtypes]:  # it would take 1.0 and True for 1
+        return _numbered(pairs.to_numpy(object), weight)
+    check_limit("edges", len(pairs))
+    (source, first), (target, second) = (
+        pd.factorize(pairs.iloc[:, end], size_hint=1) for end in (0, 1)
+    )
+    names, places = distinct(map(as_name, [*first.tolist(), *second.tolist()]))
+    ends = places[source], places[len(first) + target]
+    mention = np.full(len(names), 2 * len(pairs))
+    for side, own in enumerate(ends):
+        np.minimum.at(mention, own, np.arange(side, 2 * len(pairs), 2))
+    place = np.argsort(order := np.argsort(mention))
+    names = tuple(map(names.__getitem__, order.tolist()))
+    weight = None if weight is None else _weights(weight)
+    return EdgeList(names, place[ends[0]], place[ends[1]], weight)
 
 
 def _of_view(view: Any) -> Any:
@@ -139,11 +157,9 @@ def _numbered(pairs: np.ndarray, weight: Any) -> EdgeList:
     check_limit("edges", len(pairs))
     mentions = pairs.ravel()
     if mentions.dtype.kind in "iu":
-        distinct, first, codes = np.unique(
-            mentions, return_index=True, return_inverse=True
-        )
+        own, first, codes = np.unique(mentions, return_index=True, return_inverse=True)
         order = np.argsort(first)
-        names, codes = tuple(distinct[order].tolist()), np.argsort(order)[codes]
+        names, codes = tuple(own[order].tolist()), np.argsort(order)[codes]
     else:
         listed = mentions.tolist()
         # 1.0 and True equal 1 as keys, so the check of types must come first.

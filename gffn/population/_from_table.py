@@ -2,7 +2,7 @@
 
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any
 
 import jax.random as jr
@@ -12,9 +12,9 @@ from jaxtyping import PRNGKeyArray
 lazy import pandas as pd
 
 from ..builders import HIDDEN, OUTPUT, from_edges
-from ..compiler import Circuit, Kind
+from ..compiler import Circuit, Kind, Skeleton
 from ..compiler.members import Union
-from ..drafts import are_deep, classified, initial_columns
+from ..drafts import classified, initial_columns
 from ..graph import Indices, Name, Ragged, check_ordered, distinct, listing, several
 from ..intake import EdgeList, as_dtype, as_edge_list, as_pandas, as_title, is_table
 from ..network import Network, as_shape
@@ -41,7 +41,9 @@ def _read(table: Any) -> tuple[EdgeList, Ragged, tuple[Hashable, ...]]:
     if not len(frame):
         raise ValueError("The table is empty.")
     column = frame.iloc[:, titles.index("member")]
-    member, labels = pd.factorize(column, sort=pd.api.types.is_numeric_dtype(column))
+    member, labels = pd.factorize(
+        column, pd.api.types.is_numeric_dtype(column), size_hint=1
+    )
     if len(gaps := frame.index[member < 0]):
         raise ValueError(f"These rows lack a member: {listing([*gaps])}.")
     labels = (*labels.tolist(),)
@@ -71,9 +73,16 @@ def _plain_kind(neuron: Any) -> Kind | None:
     if not isinstance(neuron, AbstractEdgewiseNeuron):
         return None
     try:
-        Union.check((found := classified(neuron, ())).kind)
+        return _kind_of(Skeleton.of(neuron)[0])
     except TypeError, ValueError:
         return None
+
+
+@lru_cache(maxsize=256)
+def _kind_of(skeleton: Skeleton) -> Kind | None:
+    if skeleton.slots:
+        return None
+    Union.check((found := classified(skeleton.build(), ())).kind)
     return None if found.body else found.kind
 
 
@@ -152,7 +161,8 @@ class _Table:
 
         # A member's nodes come in order of first mention.
         own = np.flatnonzero(vertex < 0)
-        node, codes = pd.factorize(member[own >> 1] * n_names + mentions[own])
+        codes = member[own >> 1] * n_names + mentions[own]
+        node, codes = pd.factorize(codes, size_hint=len(codes) // 8)
         vertex[own], (member_of, name_of) = (
             len(inputs) + node,
             np.divmod(codes, n_names),
@@ -213,7 +223,6 @@ class _Table:
         return columns
 
     def columns(self, graphs: Graphs, circuit: Circuit, rows: Indices) -> list[Any]:
-        """Each member starts as a deep or as a shallow network, as it would alone."""
         given, dtype = self._given(graphs, circuit, rows), as_dtype(self.dtype)
         known = [~np.isnan(column) for column in given]
         if all(own.all() for own in known):
@@ -223,19 +232,7 @@ class _Table:
                 "The members have parameters to initialise, so pass a `key`, such as "
                 "`key=jax.random.key(0)`."
             )
-        is_deep = are_deep(circuit, graphs.member_of)
-        drawn = [
-            initial_columns(circuit, given, known, dtype, self.key, deep)
-            for deep in np.unique(is_deep).tolist()
-        ]
-        if len(drawn) == 1:
-            return drawn[0]
-        return [
-            np.where(
-                np.repeat(is_deep[graphs.member_of[c.atoms]], c.lengths), deep, shallow
-            )
-            for c, shallow, deep in zip(circuit.columns, *drawn, strict=True)
-        ]
+        return initial_columns(circuit, given, known, dtype, self.key, graphs.member_of)
 
 
 def from_table(

@@ -80,7 +80,10 @@ class Graphs:
 
     def fingerprint(self) -> bytes:
         kinds = [(kind.name, kind.shape) for kind in self.kinds]
-        own = self.name_of, self.kind_of, self.sources.values
+        own = self.first_nodes, self.name_of, self.kind_of, self.outputs
+        own = (
+            a.astype(np.int32) for a in (*own, self.sources.starts, self.sources.values)
+        )
         return digest(self.inputs, self.input_shapes, self.names, kinds, *own)
 
     @cached_property
@@ -113,7 +116,7 @@ class Graphs:
         if (sizes != 1).any():
             fan_in = sources.sum(sizes[sources.values])
             Union.check_size(
-                "connections", sizes[len(self.inputs) :].astype(float) @ fan_in
+                "connections", (sizes[len(self.inputs) :] * fan_in).sum(dtype=float)
             )
             ports = Ragged.of_lengths(sizes, ranges(offsets(sizes)[:-1], sizes))
             sources, exits = sources.expand(ports), ports.take(exits).values

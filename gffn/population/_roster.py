@@ -48,7 +48,7 @@ class Structures(Protocol):
         ...
 
     def fingerprint(self) -> bytes:
-        """Of all that the tables leave open."""
+        """Of all but the kinds of the units, which the tables have."""
         ...
 
 
@@ -88,12 +88,8 @@ class Roster:
         return self.union.capacity
 
     @cached_property
-    def words(self) -> np.ndarray:
-        return self.union.tables.encoded(self.capacity)
-
-    @cached_property
     def stamp(self) -> bytes:
-        own = self.words.view(np.int32), self.labels, self.owner, *self.is_frozen
+        own = self.union.tables.kinds, self.labels, self.owner, *self.is_frozen
         return digest(self.structures.fingerprint(), *own)[:16]
 
     @cached_property

@@ -36,7 +36,8 @@ class Tables(NamedTuple):
         bits = np.insert(np.unpackbits(np.frombuffer(roster.stamp, np.uint8)), 0, 1)
         origins = {name: words.encoded(own) for name, own in roster.origins.items()}
         stamp = np.where(bits, _LOUD, -_LOUD).astype(words.DTYPE)
-        return jax.device_put(Tables(roster.words, origins, stamp))
+        own = roster.union.tables.encoded(roster.capacity)
+        return jax.device_put(Tables(own, origins, stamp))
 
 
 @dataclass(frozen=True)

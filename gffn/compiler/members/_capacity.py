@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, fields, replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import NamedTuple
 from weakref import WeakSet
 
@@ -32,6 +32,7 @@ def _roomy(sizes: Sizes, n_members: int) -> Sizes:
     )
 
 
+@lru_cache(maxsize=1024)
 def _title(kind: Family | TransferGroup | None) -> str:
     return "" if kind is None else repr(kind.skeleton.build())
 

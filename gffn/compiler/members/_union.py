@@ -12,7 +12,7 @@ import jax
 import numpy as np
 from jaxtyping import Bool
 
-from ...graph import Indices, Ragged, offsets, ranges
+from ...graph import Indices, Ragged, offsets, ranges, stable_order
 from ...neurons import Transfer
 from .._circuit import Circuit, TransferGroup
 from .._kinds import General, Kind
@@ -69,10 +69,10 @@ class Union:
     def __init__(self, circuit: Circuit, n_atoms: Indices, spare: Sequence[Kind] = ()):
         """There is room for the `spare` kinds too, which later generations may use."""
         self.check_size("inputs and units", circuit.n_rows)
-        self.check_size("connections", circuit.size.astype(float) @ circuit.fan_in)
+        self.check_size("connections", (circuit.size * circuit.fan_in).sum(dtype=float))
         self.circuit, self.first_atoms = circuit, offsets(n_atoms)
         n_members, n_inputs = len(n_atoms), circuit.n_input_rows
-        walk = Walk(circuit, range(circuit.level.max() + 1), np.argsort(circuit.row))
+        walk = Walk(circuit, range(circuit.level.max() + 1), stable_order(circuit.row))
         units, is_live = walk.units, _live(walk)
         member = np.repeat(np.arange(n_members), n_atoms)[
             circuit.atom_of_row[n_inputs:]
@@ -96,8 +96,7 @@ class Union:
             units.sources.take(order).map(rows),
         )
         transfers = [*map(_for_one_unit, walk.transfers)]
-        used, kind = np.unique(circuit.atoms.kind_of, return_inverse=True)
-        families = [circuit.atoms.kinds[number].own_family for number in used]
+        families = [kind.own_family for kind in circuit.atoms.kinds]
         self.capacity = capacity = Capacity.around(
             (n_members, n_inputs, self.tables.exits.shape[1]),
             [*families, *(k.own_family for k in spare if k.own_family)],
@@ -110,7 +109,7 @@ class Union:
                 "transfer functions."
             )
         body = np.array([*map(capacity.families.index, families)])
-        body = body[kind[circuit.atom_of_row[units.row]]]
+        body = body[circuit.atoms.kind_of[circuit.atom_of_row[n_inputs:]]]
         transfer = np.array([*map(capacity.transfers.index, transfers)])[units.transfer]
         self.tables.kinds[self._place] = body | transfer << words.HALF
 

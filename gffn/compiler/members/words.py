@@ -60,8 +60,9 @@ def starts(capacity: Capacity) -> Sections:
 
 def encoded(numbers: np.ndarray) -> np.ndarray:
     """The last axis doubles in length."""
-    numbers = numbers.astype(np.int32, copy=False)
-    bits = (numbers & _MASK) | (numbers >> HALF << 16)
+    bits = np.right_shift(numbers, HALF, dtype=np.int32, casting="unsafe")
+    bits *= (1 << 16) - (1 << HALF)  # so as to move the upper half up to bit 16
+    bits += numbers
     bits += _LEAST << 16 | _LEAST
     return bits.view(DTYPE)
 

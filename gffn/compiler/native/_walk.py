@@ -129,7 +129,8 @@ class Walk:
         none = Ragged.of_lengths([], [])
         by_body = [b.routes if isinstance(b, Routing) else none for b in circuit.bodies]
         counts = np.array([*map(len, by_body)])
-        routed = np.flatnonzero(counts[circuit.body_of[atom]])
+        if not len(routed := np.flatnonzero(counts[circuit.body_of[atom]])):
+            return circuit.sources.take(atom)
         first = (np.cumsum(counts) - counts)[circuit.body_of[atom[routed]]]
         routes = Ragged.concatenate(by_body).take(first + unit[routed])
         starts = circuit.sources.starts[atom[routed]][routes.owners]
