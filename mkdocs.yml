@@ -7,6 +7,7 @@ nav:
   - Neurons: neurons.md
   - Derivatives and costs: derivatives.md
   - Training: training.md
+  - Populations: populations.md
   - Files: files.md
   - Pictures: pictures.md
   - Performance: performance.md

@@ -15,8 +15,10 @@ def depths(successors: Ragged) -> Indices:
         depth[frontier] = level
         reached = successors.take(frontier).values
         np.subtract.at(waiting, reached, 1)
-        ready = np.sort(reached[waiting[reached] == 0])
-        frontier, level = ready[np.diff(ready, prepend=-1) > 0], level + 1
+        ready = reached[np.flatnonzero(waiting[reached] == 0)]
+        # A node that several edges reach keeps one of their numbers.
+        depth[ready] = numbers = np.arange(len(ready))
+        frontier, level = ready[np.flatnonzero(depth[ready] == numbers)], level + 1
     return depth
 
 

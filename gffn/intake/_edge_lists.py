@@ -102,29 +102,39 @@ def _frame_columns(frame: Any) -> tuple[Any, Any]:
     ]:
         raise ValueError(f"The table of edges has the title {twice[0]!r} twice.")
     places = [0, 1] if ends is None else [titles.index(end) for end in ends]
-    pairs = frame.iloc[:, places]
-    if len(gaps := frame.index[pairs.isna().any(axis=1)]):
+    pairs = [frame.iloc[:, place] for place in places]
+    if len(gaps := frame.index[np.logical_or(*(own.array.isna() for own in pairs))]):
         raise ValueError(f"These rows lack a source or a target: {listing([*gaps])}.")
     return pairs, frame.iloc[:, titles.index("weight")] if "weight" in titles else None
 
 
 def _of_frame(pairs: Any, weight: Any) -> EdgeList:
     """pandas numbers a column far sooner than Python does, which then sees each name once."""
-    if object in [*pairs.dtypes]:  # it would take 1.0 and True for 1
-        return _numbered(pairs.to_numpy(object), weight)
-    check_limit("edges", len(pairs))
+    check_limit("edges", count := len(pairs[0]))
+    # Among objects of several types, it would take 1.0 and True for 1.
+    if not {*map(pd.api.types.infer_dtype, pairs)} <= {
+        "integer",
+        "string",
+        "categorical",
+    }:
+        return _numbered(np.stack([own.to_numpy(object) for own in pairs], 1), weight)
     (source, first), (target, second) = (
-        pd.factorize(pairs.iloc[:, end], size_hint=1) for end in (0, 1)
+        pd.factorize(own, size_hint=1) for own in pairs
     )
     names, places = distinct(map(as_name, [*first.tolist(), *second.tolist()]))
-    ends = places[source], places[len(first) + target]
-    mention = np.full(len(names), 2 * len(pairs))
-    for side, own in enumerate(ends):
-        np.minimum.at(mention, own, np.arange(side, 2 * len(pairs), 2))
+    columns = (source, places[: len(first)]), (target, places[len(first) :])
+    mention = np.full(len(names), 2 * count)
+    for side, (codes, own) in enumerate(columns):
+        # Each column's numbers come in order of first mention.
+        rows = np.searchsorted(np.maximum.accumulate(codes), np.arange(len(own)))
+        np.minimum.at(mention, own, 2 * rows + side)
     place = np.argsort(order := np.argsort(mention))
-    names = tuple(map(names.__getitem__, order.tolist()))
-    weight = None if weight is None else _weights(weight)
-    return EdgeList(names, place[ends[0]], place[ends[1]], weight)
+    return EdgeList(
+        tuple(map(names.__getitem__, order.tolist())),
+        place[columns[0][1]][source],
+        place[columns[1][1]][target],
+        None if weight is None else _weights(weight),
+    )
 
 
 def _of_view(view: Any) -> Any:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from contextlib import suppress
+from functools import lru_cache
 from itertools import chain, compress
 from operator import attrgetter
 from typing import Any
@@ -120,6 +121,11 @@ def _kind(
         transfer = NEAT_TRANSFERS[activation]
     else:
         transfer = supplied("activation", activation, custom, 1)
+    return _neat_kind(transfer, aggregation)
+
+
+@lru_cache(maxsize=1024)
+def _neat_kind(transfer: Callable, aggregation: str) -> Kind:
     Union.check(kind := classified(NeatNeuron(transfer, aggregation), ()).kind)
     return kind
 

@@ -161,8 +161,8 @@ class _Table:
 
         # A member's nodes come in order of first mention.
         own = np.flatnonzero(vertex < 0)
-        codes = member[own >> 1] * n_names + mentions[own]
-        node, codes = pd.factorize(codes, size_hint=len(codes) // 8)
+        mentions += np.repeat(np.arange(n_members) * n_names, 2 * self.rows.lengths)
+        node, codes = pd.factorize(mentions[own], size_hint=len(own) // 8)
         vertex[own], (member_of, name_of) = (
             len(inputs) + node,
             np.divmod(codes, n_names),

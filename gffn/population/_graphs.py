@@ -99,11 +99,13 @@ class Graphs:
     def _levels(self, labels: Sequence[Hashable]) -> Indices:
         """A cycle or a repeated edge is left to its member's graph to describe."""
         n_inputs, n_nodes = len(self.inputs), len(self.kind_of)
-        source, target = self.sources.values, self.sources.owners
-        inner = np.flatnonzero(source >= n_inputs)
-        level = depths(Ragged.grouped(source[inner] - n_inputs, target[inner], n_nodes))
-        codes = np.sort(target * (n_inputs + n_nodes) + source)
-        repeated = codes[1:][codes[1:] == codes[:-1]] // (n_inputs + n_nodes)
+        codes = self.sources.values << 32
+        codes |= self.sources.owners
+        codes.sort()
+        inner = codes[np.searchsorted(codes, n_inputs << 32) :]
+        counts = np.bincount(self.sources.values, minlength=n_inputs + n_nodes)
+        level = depths(Ragged.of_lengths(counts[n_inputs:], inner & 2**32 - 1))
+        repeated = codes[1:][codes[1:] == codes[:-1]] & 2**32 - 1
         if len(faulty := np.append(np.flatnonzero(level < 0), repeated)):
             member = self.member_of[faulty.min()]
             with blaming_member(labels[member]):

@@ -58,10 +58,10 @@ class Walk:
     @cached_property
     def _body_numbers(self) -> tuple[Indices, Indices]:
         is_routing = np.array([isinstance(b, Routing) for b in self.circuit.bodies])
-        numbers = self.circuit.body_of[self.atoms]
-        return np.unique(
-            np.where(is_routing[numbers], -1, numbers), return_inverse=True
-        )
+        above = np.where(is_routing, 0, 1 + np.arange(len(is_routing)))
+        numbers = above[self.circuit.body_of[self.atoms]]
+        is_used = np.bincount(numbers) > 0
+        return np.flatnonzero(is_used) - 1, (np.cumsum(is_used) - 1)[numbers]
 
     @property
     def bodies(self) -> list[int | None]:
@@ -95,7 +95,9 @@ class Walk:
     @cached_property
     def _transfer_numbers(self) -> tuple[list[TransferGroup], Ragged]:
         numbers: dict[TransferGroup, int] = {}
-        used = set(np.unique(self.circuit.transfer_of[self.atoms]).tolist())
+        used = {
+            *np.bincount(self.circuit.transfer_of[self.atoms]).nonzero()[0].tolist()
+        }
         parts = [
             [numbers.setdefault(own, len(numbers)) for own in unit_transfers(group)]
             if number in used
