@@ -43,7 +43,9 @@ def model_of(workload: Workload, batch: int) -> Model:
 
     widths = [np.where(own < workload.n_inputs, 1, UNITS).sum() for own in sources]
     weights, heads = [draw(UNITS, n) for n in widths], draw(len(sources), 1, UNITS)
-    return Model(workload, sources, weights, heads, workload.examples(batch), draw(batch, 1))
+    return Model(
+        workload, sources, weights, heads, workload.examples(batch), draw(batch, 1)
+    )
 
 
 def in_gffn(model: Model) -> Step:
@@ -71,7 +73,9 @@ def in_gffn(model: Model) -> Step:
 def numbers_of_gffn(results) -> tuple[np.ndarray, np.ndarray]:
     """The flat gradient, and the sorted running means and variances."""
     gradient, net = results
-    running = [np.sort(net.frozen[f"BatchNorm.{name}"]) for name in ("mean", "variance")]
+    running = [
+        np.sort(net.frozen[f"BatchNorm.{name}"]) for name in ("mean", "variance")
+    ]
     return np.asarray(gradient.flat_params()), np.concatenate(running)
 
 
@@ -81,12 +85,17 @@ def in_torch(model: Model) -> Step:
 
     def linear(weight: np.ndarray) -> nn.Linear:
         layer = nn.Linear(*weight.shape[::-1])
-        layer.weight.data, layer.bias.data = torch.tensor(weight), torch.zeros(len(weight))
+        layer.weight.data, layer.bias.data = (
+            torch.tensor(weight),
+            torch.zeros(len(weight)),
+        )
         return layer
 
     first, terms = model.workload.n_inputs, nn.ModuleList()
     for weight, head in zip(model.weights, model.heads, strict=True):
-        terms.append(nn.ModuleList([linear(weight), nn.BatchNorm1d(UNITS), linear(head)]))
+        terms.append(
+            nn.ModuleList([linear(weight), nn.BatchNorm1d(UNITS), linear(head)])
+        )
     reads = [
         (torch.tensor(own[own < first]), (own[own >= first] - first).tolist())
         for own in model.sources
@@ -98,7 +107,9 @@ def in_torch(model: Model) -> Step:
         values, outputs = [], []
         for (layer, norm, head), (genes, children) in zip(terms, reads, strict=True):
             parts = [x.index_select(1, genes), *(values[child] for child in children)]
-            values.append(norm(layer(torch.cat(parts, 1) if children else parts[0]).tanh()))
+            values.append(
+                norm(layer(torch.cat(parts, 1) if children else parts[0]).tanh())
+            )
             outputs.append(head(values[-1]))
         (((torch.cat(outputs, 1) - y) ** 2).mean(0) @ shares).backward()
         return terms

@@ -192,6 +192,7 @@ def _sweep(call: Call, device: Device, operands: Operands) -> Bundle:
         return lax.collapse(rows.transpose(np.argsort(order)), 1)
 
     point, linear = per_example(jnp.transpose if channels == 1 else as_rows, operands)
+    sweeps = _on_batch if call.route.on_batch else _sweeps
     if call.sweep == "knockout":
         results = Bundle([], _sweeps.knock_out(call.route, device, point))
     elif linear is None:
@@ -202,9 +203,8 @@ def _sweep(call: Call, device: Device, operands: Operands) -> Bundle:
             found, (y, point) = [], _sweeps.forward(call.route, device, point, keeps)
         results = Bundle(found, y, (point.values, point.arguments) if keeps else ())
     elif call.sweep == "direct":
-        y_dot = _sweeps.direct(call.route, device, point, linear.columns, linear.rows)
+        y_dot = sweeps.direct(call.route, device, point, linear.columns, linear.rows)
         results = Bundle([], y_dot)
     else:
-        backprop = _on_batch.backprop if call.route.on_batch else _sweeps.backprop
-        results = Bundle(*backprop(call.route, device, point, linear.rows))
+        results = Bundle(*sweeps.backprop(call.route, device, point, linear.rows))
     return results_per_example(jnp.transpose if channels == 1 else as_examples, results)

@@ -1,13 +1,17 @@
 """The sweeps of a route whose normalising units take the batch's statistics.
 
-On a CPU, forward and back-propagation have kernels of their own. XLA does the rest.
+On a CPU, forward and back-propagation have kernels of their own. Their residuals hold
+fewer rows than XLA's, in another order, and are padded to the primitive's shape. XLA
+cancels that against the slice that back-propagation takes.
 """
+
+from collections.abc import Sequence
 
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool
 
-from ..compiler import Device
+from ..compiler import Device, Family
 from ..compiler.native import Cpu, Walk
 from ..compiler.native.batch_tables import BatchWalk
 from ..neurons import REDUCTIONS
@@ -18,23 +22,42 @@ from .native import walkable
 from .native.cpu import BatchWalker
 
 
-def _walker(
-    own: Route, atoms: Bool[np.ndarray, " atoms"], device: Device, point: Point
-) -> BatchWalker | None:
-    """`None` unless all atoms sum their terms, and most edges are in no matrix product."""
-    circuit, cpu = own.circuit, device.native
-    if not isinstance(cpu, Cpu) or not atoms.any():
-        return None
-    families = map(circuit.family, range(len(circuit.bodies)))
-    sums = [not f or REDUCTIONS[f.neuron.reduction].partials is None for f in families]
-    can_walk = walkable(circuit, cpu) & np.array(sums)[circuit.body_of]
+def _is_plain_sum(family: Family | None) -> bool:
+    if family is None:
+        return True
+    is_sum = REDUCTIONS[family.neuron.reduction].partials is None
+    return is_sum and not any(family.shapes.values())
+
+
+def _is_native(own: Route, device: Device) -> bool:
+    """If all atoms are plain sums, and most edges are in no matrix product."""
+    circuit = own.circuit
+    if not isinstance(device.native, Cpu):
+        return False
+    sums = np.array(
+        [_is_plain_sum(circuit.family(i)) for i in range(len(circuit.bodies))]
+    )
+    can_walk = walkable(circuit, device.native) & sums[circuit.body_of]
     edges = circuit.size * circuit.fan_in
     plan = _sweeps.plan_for(route(own.blueprint), own.needed, device)
-    walks = [stage for stage in plan if isinstance(stage, Walk)]
-    walked = sum(edges[walk.atoms].sum() for walk in walks)
-    if not can_walk[atoms].all() or 2 * walked <= edges[own.needed].sum():
-        return None
-    return BatchWalker(BatchWalk(circuit, np.flatnonzero(atoms)), cpu, *point[:3])
+    walked = sum(edges[stage.atoms].sum() for stage in plan if isinstance(stage, Walk))
+    return bool(can_walk[own.needed].all() and 2 * walked > edges[own.needed].sum())
+
+
+def _walker(
+    own: Route, atoms: Bool[np.ndarray, " atoms"], device: Device, point: Point
+) -> BatchWalker:
+    assert isinstance(device.native, Cpu)
+    plan = BatchWalk(own.circuit, np.flatnonzero(atoms), own.exits)
+    return BatchWalker(plan, device.native, *point[:3])
+
+
+def _residuals(own: Route, point: Point) -> dict[str, int]:
+    """The lengths of those that there are."""
+    lengths = zip(
+        ("values", "arguments"), _sweeps.residual_rows(own, point), strict=True
+    )
+    return {name: length for name, length in lengths if length}
 
 
 def forward(
@@ -42,11 +65,14 @@ def forward(
 ) -> tuple[list[Array], Rows, Point]:
     """The batch's values for `Circuit.statistics`, the exits, and the residuals."""
     circuit = own.circuit
-    if walker := _walker(own, own.needed, device, point):
-        has_arguments = _sweeps.residual_rows(own, point)[1] > 0
-        columns, y, values, arguments = walker.forward(own.exits, has_arguments)
-        point = point._replace(values=values, arguments=arguments)
-        return [columns[c] for c in circuit.statistics], y, point
+    if _is_native(own, device):
+        lengths = _residuals(own, point)
+        columns, y, kept = _walker(own, own.needed, device, point).forward([*lengths])
+        padded = {"arguments": point.x[:0]} | {
+            name: jnp.pad(rows, ((0, lengths[name] - len(rows)), (0, 0)))
+            for name, rows in kept.items()
+        }
+        return [columns[c] for c in circuit.statistics], y, point._replace(**padded)
     found, (y, point) = [], _sweeps.forward(own, device, point, keeps=True)
     assert point.values is not None
     for number in circuit.batch_norms:
@@ -55,15 +81,25 @@ def forward(
     return found, y, point
 
 
+def direct(
+    own: Route, device: Device, point: Point, dots: Sequence[Array], entry_dots: Rows
+) -> Rows:
+    if _is_native(own, device):
+        point = point._replace(values=None, arguments=None)
+    return _sweeps.direct(own, device, point, dots, entry_dots)
+
+
 def backprop(
     own: Route, device: Device, point: Point, exit_bars: Rows
 ) -> tuple[list[Array], Rows]:
     """The route's entries are all of the inputs, or none."""
-    if not (walker := _walker(own, own.visited, device, point)):
+    if not _is_native(own, device) or not own.visited.any():
         return _sweeps.backprop(own, device, point, exit_bars)
-    both = {"values": point.values, "arguments": point.arguments}
-    residuals = {name: a for name, a in both.items() if a is not None and len(a)}
+    # Even a frozen normalising unit adds up the cotangents of the edges that leave it.
+    is_norm = np.isin(own.circuit.body_of, [*own.circuit.batch_norms])
+    walker = _walker(own, own.visited | (is_norm & own.upstream), device, point)
+    residuals = {name: getattr(point, name) for name in _residuals(own, point)}
     found, x_bar = walker.backprop(
-        residuals, own.exits, exit_bars, own.columns, len(own.entries) > 0
+        residuals, exit_bars, own.columns, len(own.entries) > 0
     )
     return [found.get(c, jnp.zeros_like(point.columns[c])) for c in own.columns], x_bar

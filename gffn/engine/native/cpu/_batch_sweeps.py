@@ -11,14 +11,19 @@ import numpy as np
 from jaxtyping import Array
 
 from ....compiler.native import Cpu, tables
-from ....compiler.native.batch_tables import BatchWalk, Errand, Ranges, task_table
-from ....graph import Indices
+from ....compiler.native.batch_tables import BatchWalk, Errand, Header, Ranges, Task
+from ....graph import Indices, offsets
 from .._local import field_name
 from .._rules import rules_of
 from . import _batch_kernels as kernels
 from . import _ports
+from ._batch_walk import Settings
 from ._compile import Kernel, Target, host, launch
-from ._threads import Needs
+from ._threads import LINE, Needs
+
+_MOST_REGISTERS = 8
+"""In a row of a tile."""
+_INPUTS_PER_TASK = 64
 
 
 def _cut(count: int, size: int) -> Ranges:
@@ -27,7 +32,7 @@ def _cut(count: int, size: int) -> Ranges:
 
 @dataclass
 class BatchWalker:
-    """Arrays of rows have the shape `[rows, batch]`."""
+    """Arrays of rows have the shape `[rows, batch]`. The residuals are the kept rows."""
 
     plan: BatchWalk
     cpu: Cpu
@@ -36,19 +41,23 @@ class BatchWalker:
     scale: Array | None
 
     def __post_init__(self) -> None:
-        self.walk, self.circuit = self.plan.walk, self.plan.circuit
-        self.dtype, self.batch = np.dtype(self.x.dtype), self.x.shape[1]
+        self.walk, self.circuit, batch = (
+            self.plan.walk,
+            self.plan.circuit,
+            self.x.shape[1],
+        )
+        self.dtype, self.batch = np.dtype(self.x.dtype), batch
         self.target = Target(*self.cpu.target) if self.cpu.target else host()
         lanes = (
             self.cpu.vector_bytes or self.target.vector_bytes
         ) // self.dtype.itemsize
-        self.tile = self.cpu.tile(1, 0, self.batch, self.dtype.itemsize, lanes, 1)
-        self.lanes, self.tiles = (
-            min(lanes, self.tile),
-            _cut(-(-self.batch // self.tile), 1),
+        sizes = 2 ** np.arange(min(_MOST_REGISTERS * lanes, batch).bit_length())
+        self.tile = int(sizes[np.argmin(-(-batch // sizes) * (sizes + 2 * lanes))])
+        self.lanes, self.tiles = min(lanes, self.tile), _cut(-(-batch // self.tile), 1)
+        self.phases = self.plan.phases(
+            max(self.cpu.shared_work // max(batch, lanes), 1)
         )
-        self.share = max(self.cpu.shared_work // max(self.batch, lanes), 1)
-        """The edges of one task."""
+        self.inputs = np.arange(len(self.x))
 
     def _shape(self, *shape: int) -> jax.ShapeDtypeStruct:
         return jax.ShapeDtypeStruct(shape, self.dtype)
@@ -57,95 +66,95 @@ class BatchWalker:
         return tables.port_table(self.walk, rows, by_example=True)
 
     def forward(
-        self, exits: Indices, has_arguments: bool
-    ) -> tuple[dict[int, Array], Array, Array, Array]:
-        """The batch's statistics by column, the exits, the values and the arguments."""
-        n_rows, inputs = self.circuit.n_rows + 1, np.arange(len(self.x))
-        operands = {"inputs": self.x.T, "inputs rows": self._port(inputs)}
-        operands["results rows"] = self._port(exits)
-        results = {"results": self._shape(self.batch, len(exits))}
-        idle = np.flatnonzero(~np.append(self.walk.computes, False))
-        for name, cleared in [("values", idle[len(inputs) :]), ("arguments", idle)][
-            : 1 + has_arguments
-        ]:
-            results[name] = self._shape(n_rows, self.batch)
-            operands[f"cleared {name}"] = np.append(len(cleared), cleared).astype(
-                np.int32
-            )
-        phases = [*self.plan.phases(self.share), (Errand.LEAVE, self.tiles)]
-        wanted = "found", self.circuit.statistics
-        found, columns = self._run(
-            kernels.forward, phases, n_rows, operands, results, *wanted
-        )
-        arguments = found.get("arguments", self.x[:0])
-        return columns, found["results"].T, found["values"], arguments
+        self, residuals: Sequence[str]
+    ) -> tuple[dict[int, Array], Array, dict[str, Array]]:
+        """The batch's statistics by column, the exits, and the residuals by name."""
+        plan = self.plan
+        operands = {"inputs": self.x.T, "inputs rows": self._port(self.inputs)}
+        operands |= {"results rows": self._port(plan.exits), "idle": plan.idle()}
+        results = dict.fromkeys(residuals, self._shape(plan.n_kept, self.batch))
+        results["results"] = self._shape(self.batch, len(plan.exits))
+        names = self._add_columns(results, "found", self.circuit.statistics)
+        phases = [*self.phases, (Errand.LEAVE, self.tiles)]
+        n_shared = self.circuit.n_rows - plan.n_kept
+        found = self._run(kernels.forward, phases, n_shared, operands, results)
+        columns = {column: found.pop(name) for column, name in names.items()}
+        return columns, found.pop("results").T, found
 
     def backprop(
         self,
         residuals: Mapping[str, Array],
-        exits: Indices,
         seeds: Array,
         wanted: tuple[int, ...],
         to_inputs: bool,
     ) -> tuple[dict[int, Array], Array]:
         """The cotangents of those wanted columns that the walk reads, and of the inputs."""
-        plan, inputs = self.plan, np.arange(len(self.x))
-        operands = {**residuals, **plan.backward_tables(exits, to_inputs)}
-        operands |= {"seeds": seeds.T, "seeds rows": self._port(plan.slot_of[exits])}
-        results = {"bars": self._shape(plan.n_slots, len(self.tiles) * self.tile)}
-        phases = plan.phases(self.share)[::-1]
+        plan, results, phases = self.plan, {}, self.phases[::-1]
+        operands = {name: own[: plan.n_kept] for name, own in residuals.items()}
+        operands |= {
+            "seeds": seeds.T,
+            "seeds rows": self._port(plan.slot_of[plan.exits]),
+        }
+        operands |= plan.backward_tables(to_inputs)
+        names = self._add_columns(results, "bar", wanted)
         if to_inputs:
-            operands["results rows"] = self._port(inputs)
-            results["results"] = self._shape(self.batch, len(inputs))
-            phases += [
-                (Errand.INPUTS, _cut(len(inputs), 64)),
-                (Errand.LEAVE, self.tiles),
-            ]
-        found, columns = self._run(
-            kernels.backprop, phases, plan.n_slots, operands, results, "bar", wanted
-        )
-        is_visited = np.isin(np.arange(len(self.circuit.size)), self.walk.atoms)
-        for number, bar in columns.items():
-            column = self.circuit.columns[number]
-            if not (own := is_visited[column.atoms]).all():  # these were never written
-                columns[number] = jnp.where(np.repeat(own, column.lengths), bar, 0)
-        return columns, found["results"].T if to_inputs else self.x[:0]
+            operands["results rows"] = self._port(self.inputs)
+            results["results"] = self._shape(self.batch, len(self.x))
+            phases.append((Errand.INPUTS, _cut(len(self.x), _INPUTS_PER_TASK)))
+            phases.append((Errand.LEAVE, self.tiles))
+        found = self._run(kernels.backprop, phases, plan.n_kept, operands, results)
+        bars = {
+            column: self._visited(column, found[name]) for column, name in names.items()
+        }
+        return bars, found["results"].T if to_inputs else self.x[:0]
+
+    def _visited(self, number: int, bar: Array) -> Array:
+        """With zeros for the atoms that the walk left out, whose entries are unwritten."""
+        column = self.circuit.columns[number]
+        own = np.isin(column.atoms, self.walk.atoms)
+        return bar if own.all() else jnp.where(np.repeat(own, column.lengths), bar, 0)
+
+    def _add_columns(
+        self, results: dict[str, Any], prefix: str, wanted: tuple[int, ...]
+    ) -> dict[int, str]:
+        own = self.walk.columns
+        names = {
+            c: field_name(prefix, body, field) for body, field, c in own if c in wanted
+        }
+        for column, name in names.items():
+            results[name] = self._shape(self.circuit.columns[column].size)
+        return names
 
     def _run(
         self,
         write: Callable,
         phases: list[tuple[Errand, Ranges]],
-        n_written_rows: int,
+        n_shared: int,
         operands: dict[str, Any],
         results: dict[str, jax.ShapeDtypeStruct],
-        prefix: str,
-        wanted: tuple[int, ...],
-    ) -> tuple[dict[str, Array], dict[int, Array]]:
-        walk, dtype, names = self.walk, self.dtype, {}
+    ) -> dict[str, Array]:
+        """The tasks of a phase may run side by side."""
+        plan, walk, circuit, dtype = self.plan, self.walk, self.circuit, self.dtype
         for body, field, column in walk.columns:
             operands[field_name("param", body, field)] = self.columns[column]
-            if column in wanted:
-                names[column] = field_name(prefix, body, field)
-                results[names[column]] = self._shape(self.circuit.columns[column].size)
         if self.scale is not None:
             operands["scale"] = jnp.pad(self.scale, ((0, 1), (0, 0)), constant_values=1)
-            operands["scale_of"] = self.circuit.scale_places.astype(np.int32)
-        tasks = task_table([(Errand.ENTER, self.tiles), *phases])
-        header = tables.checked("counts", [self.batch, n_written_rows], np.inf)
-        operands |= {"header": header, "tasks": tasks, **tables.forward_tables(walk)}
-        operands["groups"] = self.plan.groups.astype(np.int32)
+            operands["scale_of"] = circuit.scale_places[plan.order].astype(np.int32)
+        phases = [(Errand.ENTER, self.tiles), *phases]
+        tasks = [Task(errand, *own) for errand, ranges in phases for own in ranges]
+        header = Header(self.batch, len(self.x), plan.n_kept, n_shared)
+        for name, table in {"header": header, "tasks": tasks}.items():
+            operands[name] = tables.checked(name, table, np.inf)
 
-        norms = (
-            i for i, body in enumerate(walk.bodies) if body in self.circuit.batch_norms
-        )
-        shape = dtype, self.tile, self.lanes
-        settings = kernels.Settings(rules_of(walk, dtype), (*norms,), *shape)
-        is_shared = any(
-            len(ranges) > 1 for errand, ranges in phases if errand == Errand.GROUPS
-        )
-        sources = walk.units.sources
-        work = self.cpu.work(len(sources), len(sources.values), self.batch) * is_shared
-        needs = Needs(len(tasks), work, 0, 0, is_ordered=True)
+        norms = (i for i, body in enumerate(walk.bodies) if body in circuit.batch_norms)
+        shape, together = (dtype, self.tile, self.lanes), plan.together()
+        settings = Settings(rules_of(walk, dtype), (*norms,), together, *shape)
+        sources, row = walk.units.sources, len(self.tiles) * self.tile * dtype.itemsize
+        work = self.cpu.work(len(sources), len(sources.values), self.batch)
+        is_shared = any(len(ranges) > 1 for _, ranges in self.phases)
+        lines = (-(-n * row // LINE) for n in (max(2, *together), n_shared))
+        counts = [len(ranges) for _, ranges in phases]
+        awaits = np.repeat(offsets(counts)[:-1], counts).tolist()
+        needs = Needs(len(tasks), work * is_shared, *lines, awaits=awaits)
         kernel = Kernel(write, None, settings, _ports.source(*shape))
-        found = launch(kernel, self.target, needs, operands, results)
-        return found, {column: found[name] for column, name in names.items()}
+        return launch(kernel, self.target, needs, operands | plan.tables(), results)

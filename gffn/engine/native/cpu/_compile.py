@@ -155,7 +155,7 @@ def launch(
     operands: Mapping[str, Array | np.ndarray],
     results: Mapping[str, jax.ShapeDtypeStruct],
 ) -> dict[str, Array]:
-    operands = {"needs": np.array(needs, np.int32), **operands}
+    operands = {"needs": needs.table(), **operands}
     signatures = (
         tuple((name, np.dtype(a.dtype)) for name, a in own.items())
         for own in (operands, results)

@@ -9,7 +9,7 @@ in order. So the bits do not depend on timing.
 """
 
 import ctypes
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -36,14 +36,17 @@ class Needs(NamedTuple):
     """The lines that each part needs, for cotangents."""
     members: int = 1
     """Those of a population, which share each operand and result."""
-    is_ordered: bool = False
-    """Whether each "tile" is a part, which may wait for earlier ones. In place of sums it
-    then gets the counter for `wait_for`.
+    awaits: Sequence[int] = ()
+    """If given, each "tile" is a part that starts once so many have ended, and the parts
+    share one member's `sums`.
     """
+
+    def table(self) -> np.ndarray:
+        return np.array([*self[:-1], len(self.awaits), *self.awaits], np.int32)
 
 
 _FIELDS = """references next_worker next_job done jobs parts frame run collect counters
-scratch scratch_size sums sums_size is_ordered"""
+scratch scratch_size sums sums_size awaits"""
 _State = type(
     "State",
     (ctypes.Structure,),
@@ -80,10 +83,10 @@ def _count(counter: Buffer, step: int = 1) -> Value:
     return amount.holding(before)
 
 
-def wait_for(counter: Value, count: Value) -> None:
+def _wait_for(counter: Buffer, count: Value) -> None:
     """Until so many parts have ended. Running threads have claimed all earlier ones."""
-    code = counter.builder
-    with code.repeat(lambda: _count(code.at(counter, np.int64), 0) < count):
+    code = counter.code
+    with code.repeat(lambda: _count(counter, 0) < count):
         call_named(code, "sched_yield")
 
 
@@ -102,8 +105,11 @@ def _work(module: ir.Module) -> None:
         sums = state["sums"] + size * where(parts > 1, member * parts, worker)
         own = state["frame"], member, parts
         ended = code.at(state["counters"], np.int64) + member
-        shared = where(state["is_ordered"] > 0, ended.address, sums + size * part)
-        call_at(state["run"], *own, part, scratch, shared)
+        own_sums = Variable(sums + size * part)
+        with code.when(state["awaits"].differs(0)):
+            _wait_for(ended, code.at(state["awaits"], np.int32)[part].astype(np.int64))
+            own_sums.value = state["sums"] + size * member
+        call_at(state["run"], *own, part, scratch, own_sums.value)
         with code.when(_count(ended).equals(parts - 1)):
             call_at(state["collect"], *own, sums, size)
         _count(state.field("done"))
@@ -169,7 +175,7 @@ def _dispatch(module: ir.Module) -> None:
     code, (address, run, collect) = define(module, "dispatch", 3)
     _answer_metadata(frame := Struct.at("CallFrame", address))
     given = code.at(buffer_of(frame, "args", 0)[0], np.int32)
-    tiles, work, scratch, sums, inner, is_ordered = (
+    tiles, work, scratch, sums, inner, n_awaits = (
         given[i].astype(np.int64) for i in range(len(Needs._fields))
     )
     members, threads = (
@@ -183,14 +189,15 @@ def _dispatch(module: ir.Module) -> None:
     # Small jobs even out the threads' shares, but each would need its own sums.
     parts = where(sums > 0, workers, where(workers > 1, 4 * workers, 1))
     parts = at_most((parts + members - 1) // members, tiles)
-    parts = where(is_ordered > 0, tiles, parts)
+    parts = where(n_awaits > 0, tiles, parts)
     head = ctypes.sizeof(_State) + 8 * members
-    lines = workers * scratch + where(parts > 1, members * parts, workers) * sums
+    copies = where(n_awaits > 0, members, where(parts > 1, members * parts, workers))
+    lines = workers * scratch + copies * sums
     state = Struct(_State, _allocate(frame, head + LINE * (lines + 1)))
     aligned = (state.address + head + (LINE - 1)) & -LINE
     state.update(references=workers, next_worker=1, next_job=0, done=0, frame=address)
     state.update(jobs=members * parts, parts=parts, run=run, collect=collect)
-    state.update(is_ordered=is_ordered)
+    state.update(awaits=where(n_awaits > 0, (given + len(Needs._fields)).address, 0))
     state.update(counters=state.address + ctypes.sizeof(_State))
     state.update(scratch=aligned, scratch_size=LINE * scratch)
     state.update(sums=aligned + LINE * scratch * workers, sums_size=LINE * sums)
@@ -202,7 +209,7 @@ def _dispatch(module: ir.Module) -> None:
             frame, "Schedule", lambda: _release(state), task=task, data=state.address
         )
     call_named(code, "work", state.address, code.value(0, np.int64))
-    wait_for(state.field("done").address, members * parts)
+    _wait_for(state.field("done"), members * parts)
     _release(state)
     finish(code)
 
