@@ -14,10 +14,11 @@ from ....compiler.native.batch_tables import Errand, Task
 from ....neurons import NORM_STARTS
 from .._code import Variable
 from .._local import Unit, field_name
-from .._values import Value
+from .._values import Value, at_most
 from ._batch_walk import Part, Settings, Walk
 from ._compile import Job
 from ._kernels import Edges
+from ._tile import prefetch
 
 _REBUILT = frozendict(values=0, arguments=1)
 """The rows of scratch memory in which back-propagation has a normalising unit's own."""
@@ -55,7 +56,8 @@ class _Forward(Walk):
             values = self.with_normalised(part.values).piece(piece, width)
             totals = [Variable(self.zero[0].spread(width)) for _ in range(count)]
             with code.loop(0, unit.fan_in) as i:
-                x = values[edges.sources[i]]
+                x = values[source := edges.sources[i]]
+                prefetch(values.at(source), 2 * width, width)
                 for own, total in enumerate(totals):
                     place = edges.first_place.astype(
                         np.int64
@@ -126,7 +128,7 @@ class _Backprop(Walk):
         with self.code.loop(first, stop) as number:
             unit, edges = self.unit(number, body)
             if body in self.settings.norms:
-                return self._normalisation(body, unit, edges)
+                return self._normalisation(body, unit, edges, stop - first)
             self._unit(body, unit)
         if self._is_wanted(body):
             self.in_blocks(body, first, stop, partial(self._block, body))
@@ -152,19 +154,23 @@ class _Backprop(Walk):
                 readers = [
                     (unit.row + own, place + own * unit.fan_in) for own in range(count)
                 ]
-                self._edges(body, source, readers)
+                upcoming = edges.sources[at_most(i + 1, unit.fan_in - 1)]
+                self._edges(body, source, readers, upcoming)
 
     def _edges(
         self,
         body: int,
         source: Value,
         readers: list[tuple[Value, Value]],
+        upcoming: Value | None = None,
         **rows_in_scratch: int,
     ) -> None:
         """The cotangents of edges from one source, given by their slots and places."""
         fields = self.bodies[body].edge_fields
 
         def terms(part: Part) -> list[Value]:
+            if upcoming is not None:
+                prefetch(part.values.at(upcoming), 0, part.tile.size)
             x = part.local.rows["values"][source]
             return [
                 part.bars[slot] * by
@@ -178,11 +184,15 @@ class _Backprop(Walk):
         ):
             self.record("bar", body, place, fields, own)
 
-    def _normalisation(self, body: int, unit: Unit, edges: Edges) -> None:
+    def _normalisation(self, body: int, unit: Unit, edges: Edges, size: Value) -> None:
         """Through the term and both statistics; `engine/xla/_batch_norm.py` derives it."""
         rules, source = self.bodies[body], edges.sources[0]
         params = self.norm_params(body, edges)
         with self.parts(**_REBUILT) as part:
+            for rows in part.values, part.bars:  # those of the next atom, most likely
+                prefetch(
+                    rows.at(source), -size.astype(np.int64) * rows.stride, rows.lanes
+                )
             part.local.finish_forward(unit, *rules.term(part.values[source], *params))
         self._unit(body, unit, **_REBUILT)
         for other, slot, place in self._readers(unit.row):

@@ -131,7 +131,7 @@ class Walk:
             )
             values = shares["values"]
             rows: dict[str, Rows] = {**shares}
-            for name in rows_in_scratch.keys() & rows.keys():
+            for name in filter(rows.__contains__, rows_in_scratch):
                 own = scratch.at(code.value(rows_in_scratch[name]))
                 rows[name] = Share(own, padded.full(0), size)
             if "scale" in rows:

@@ -15,6 +15,15 @@ from .._values import Number, Value, at_most, call
 _ROWS_AHEAD = 8
 
 
+def prefetch(buffer: Buffer, first: Number, count: int) -> None:
+    """Asks for entries that will soon be read, which may lie outside the array."""
+    code, size = buffer.code, buffer.dtype.itemsize
+    hints = [code.value(n).ir for n in (0, 3, 1)]  # data to read, for all caches
+    for offset in range(0, count * size, 64):
+        own = code.at(buffer.address + first * size + offset, buffer.dtype)
+        call(code, "llvm.prefetch.p0", ir.VoidType(), own.pointer, *hints)
+
+
 @dataclass(frozen=True)
 class Packed:
     """Rows that follow each other."""
@@ -43,23 +52,9 @@ class Strided:
     direction: int = 1
 
     def at(self, row: Value) -> Buffer:
-        code, batch = self.buffer.code, self.batch.astype(np.int64)
-        own, size = (
-            self.buffer + (row - self.first_row).astype(np.int64) * batch,
-            self.buffer.dtype.itemsize,
-        )
-        ahead = own.address + batch * (self.direction * _ROWS_AHEAD * size)
-        for offset in range(0, self.lanes * size, 64):
-            hints = (
-                code.value(n).ir for n in (0, 3, 1)
-            )  # data to read, for all caches
-            call(
-                code,
-                "llvm.prefetch.p0",
-                ir.VoidType(),
-                code.at(ahead + offset, own.dtype).pointer,
-                *hints,
-            )
+        batch = self.batch.astype(np.int64)
+        own = self.buffer + (row - self.first_row).astype(np.int64) * batch
+        prefetch(own, batch * (self.direction * _ROWS_AHEAD), self.lanes)
         return own
 
     def __getitem__(self, row: Value) -> Value:
