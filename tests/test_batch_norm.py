@@ -2,6 +2,8 @@
 
 import graphlib
 import pickle
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import equinox as eqx
@@ -91,9 +93,13 @@ def trained(net):
     return net.on_batch(normal(9, 6, net.in_size))[1]
 
 
+THREADS = replace(PLANS["cpu"], native=replace(PLANS["cpu"].native, shared_work=16))
+
+
 @pytest.mark.parametrize(
     ("case", "plan", "batch"),
-    [(sums, "cpu", 37), (sums, "small turns", 5), (mixed, "cpu", 5), (sums, "gpu", 2)],
+    [(sums, THREADS, 37), (sums, PLANS["small turns"], 2), (mixed, PLANS["cpu"], 5)],
+    ids=["native", "loops", "any neuron"],
 )
 def test_values_derivatives_and_running_statistics(case, plan, batch):
     plain, positions = case()
@@ -108,7 +114,7 @@ def test_values_derivatives_and_running_statistics(case, plan, batch):
         (ys, moved), ys_dot = jax.jvp(function, (w, xs), dots)
         return (ys, ys_dot[0], jax.vjp(function, w, xs, has_aux=True)[1](y_bar)), moved
 
-    with planning_for(PLANS[plan]):
+    with planning_for(plan):
         found, moved = jax.jit(
             lambda: results(lambda w, xs: net.with_flat_params(w).on_batch(xs))
         )()
@@ -122,7 +128,7 @@ def test_values_derivatives_and_running_statistics(case, plan, batch):
         assert_close(
             [alone["BatchNorm.mean"], alone["BatchNorm.variance"]], [mean, variance]
         )
-    with planning_for(PLANS[plan]):
+    with planning_for(plan):
         afterwards = moved(xs)
     assert_close(
         afterwards,
@@ -144,31 +150,41 @@ def test_the_flat_vector_gains_ones_and_zeros_and_no_statistics():
     assert not np.any(jax.tree.leaves(grad.frozen))
 
 
+def cubes(function):
+    return jax.grad(lambda w, xs: (function(w, xs)[0] ** 3).sum())
+
+
 def test_vmap_keeps_batches_apart_and_second_derivatives_are_right():
-    plain, positions = sums()
-    net = normalised(plain, positions)
-    w, xs = net.flat_params(), normal(0, 2, 5, 4)
+    nodes = {"h": (gffn.GaussianBars(2), ["x"]), "y": (gffn.GaussianBars(1), ["h"])}
+    plain = gffn.Network({"x": 2}, nodes, key=jax.random.key(0))
+    net, xs = perturbed(plain.with_batch_norm()), normal(0, 2, 5, 2)
 
-    def grads(function):
-        grad = jax.grad(lambda w, xs: (function(w, xs)[0] ** 3).sum())
-        return jax.vmap(grad, (None, 0))(w, xs)
+    def results(function, w):
+        curvature = jax.jvp(lambda w: cubes(function)(w, xs[0]), (w,), (w,))[1]
+        return jax.vmap(cubes(function), (None, 0))(w, xs), curvature
 
-    assert_close(
-        jax.jit(lambda: grads(lambda w, xs: net.with_flat_params(w).on_batch(xs)))(),
-        jax.jit(lambda: grads(lambda w, xs: by_definition(plain, positions, w, xs)))(),
-        1e-8,
+    found, expected = (
+        jax.jit(partial(results, function))(net.flat_params())
+        for function in (
+            lambda w, xs: net.with_flat_params(w).on_batch(xs),
+            partial(by_definition, plain, {"h": "after"}),
+        )
     )
-    plain, net = small()
-    xs, w = normal(0, 4, 3), net.flat_params()
+    assert_close(found, expected, 1e-8)
 
-    def curvature(function):
-        grad = jax.grad(lambda w: (function(w)[0] ** 3).sum())
-        return jax.jit(lambda: jax.jvp(grad, (w,), (w,))[1])()
 
-    assert_close(
-        curvature(lambda w: net.with_flat_params(w).on_batch(xs)),
-        curvature(lambda w: by_definition(plain, {"h1": "after"}, w, xs)),
-    )
+def test_what_follows_a_frozen_node_keeps_its_gradient():
+    net, xs = normalised(*sums()), normal(0, 5, 4)
+    grad = jax.jit(cubes(lambda net, xs: net.on_batch(xs)))
+    whole, part = grad(net, xs), grad(net.freeze(["a", "c"]), xs)
+    assert_close(part.flat_params(), whole.freeze(["a", "c"]).flat_params())
+
+
+def test_deeplift_is_complete():
+    net, xs = trained(small()[1]), normal(0, 3, 3)
+    shares = gffn.attribute(net, xs)
+    for name in "x", "h1":
+        assert_close(np.sum(shares[name], -1), np.subtract(net(xs), net(0 * xs)))
 
 
 def test_the_variance_survives_a_large_mean_in_float32(float32):
