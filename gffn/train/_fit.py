@@ -3,7 +3,6 @@
 import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from functools import partial
 from numbers import Integral
 from typing import Any, Literal
 
@@ -124,13 +123,13 @@ def fit[Model](
     options = {"class_weights": class_weights, "output_weights": output_weights}
 
     def read(model: Any, member: int | None = None) -> tuple[Task, Examples | None]:
-        one, own = (
-            partial(task_of, model, loss=loss, **options),
-            partial(of_member, net, member),
-        )
-        task = one(*own((xs, ys, weights)))
+        def one(data: tuple[Any, ...], is_held_out: bool) -> Task:
+            own = of_member(net, member, data) if isinstance(net, Population) else data
+            return task_of(model, *own, loss=loss, is_held_out=is_held_out, **options)
+
+        task = one((xs, ys, weights), False)
         try:
-            return task, validation and one(*own(validation), is_held_out=True).examples
+            return task, None if validation is None else one(validation, True).examples
         except ValueError as error:
             raise ValueError(f"In `validation`: {error}") from error
 

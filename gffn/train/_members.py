@@ -51,7 +51,7 @@ def is_by_member(population: Population, xs: Any) -> bool:
     """Whether the inputs, and then the targets and weights too, have a member axis."""
     if not eqx.is_array(xs):
         return False
-    shapes = population.shared_inputs.input_shapes if population.shared_inputs else ()
+    shapes = population.shared_inputs.input_shapes if population.shared_inputs else []
     is_shaped = len(shapes) == 1 and xs.shape[-len(shapes[0]) :] == shapes[0]
     return xs.ndim - (len(shapes[0]) if is_shaped else 1) == 2
 
