@@ -252,7 +252,7 @@ def test_only_another_optimiser_compiles_again(caplog, float32):
 def test_only_long_work_shows_a_bar(capsys, monkeypatch):
     gffn.fit(linear(), XS, YS)
     assert not capsys.readouterr().err
-    monkeypatch.setattr(_loop, "_QUIET_SECONDS", 0)
+    monkeypatch.setattr(_loop, "QUIET_SECONDS", 0)
     gffn.fit(linear(), XS, YS, progress=False)
     assert not capsys.readouterr().err
     gffn.fit(linear(), XS, YS)

@@ -27,7 +27,7 @@ def next_key(key: PRNGKeyArray | None, params: Any, state: Any) -> PRNGKeyArray 
     start = digest(*map(contents, jax.tree.leaves((params, state))))
     data = on_host(jr.key_data(key))
     data = data ^ np.frombuffer(start, data.dtype)[: len(data)]
-    return jr.wrap_key_data(jnp.asarray(data), impl=jr.key_impl(key))
+    return jr.wrap_key_data(jax.device_put(data), impl=jr.key_impl(key))
 
 
 def checked(given: Any, fresh: Any) -> Any:
