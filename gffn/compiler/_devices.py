@@ -2,21 +2,16 @@
 
 from dataclasses import dataclass
 
-from .native import Cpu, Gpu
+from .native import Cpu
 from .xla import TUNINGS, Tuning
 
 
 @dataclass(frozen=True)
 class Device:
     xla: Tuning
-    native: Cpu | Gpu | None = None
+    native: Cpu | None = None
     """What runs the walks, if the device has native code."""
 
 
-DEVICES = {
-    "cpu": Device(TUNINGS["cpu"], Cpu()),
-    "cuda": Device(TUNINGS["cuda"], Gpu()),
-    "gpu": Device(TUNINGS["gpu"]),
-    "tpu": Device(TUNINGS["tpu"]),
-    "portable": Device(TUNINGS["portable"]),
-}
+DEVICES = {name: Device(tuning) for name, tuning in TUNINGS.items()}
+DEVICES["cpu"] = Device(TUNINGS["cpu"], Cpu())

@@ -91,9 +91,7 @@ def matmul_precision() -> str:
 
 def default_device() -> Device:
     """A guess at the device, for choices that affect only speed."""
-    client = jax.devices()[0].client
-    platform = "cuda" if "cuda" in client.platform_version else client.platform
-    return planning_for.value or DEVICES.get(platform, DEVICES["gpu"])
+    return planning_for.value or DEVICES.get(jax.default_backend(), DEVICES["gpu"])
 
 
 def _call(route: Any, sweep: Any) -> Call:
@@ -169,12 +167,8 @@ def _lower(platform: str, context: Any, *arguments: Any, call: Call) -> Any:
     axis_context = context.module_context.axis_context
     n_shards = getattr(axis_context, "num_devices", 1)  # absent under `shard_map`
     device = call.device or DEVICES[platform]
-    # An exported program runs where no kernel is, and XLA cannot partition a GPU's.
-    is_exported = context.module_context.lowering_parameters.for_export
-    if platform == "cuda" and (is_exported or n_shards > 1):
-        device = DEVICES["gpu"]
-    elif is_exported:
-        device = replace(device, native=None)
+    if context.module_context.lowering_parameters.for_export:
+        device = replace(device, native=None)  # it runs where no kernel is registered
 
     def program(*leaves: Array) -> list[Array]:
         return _flat(execute(call, device, call.structure.unflatten(leaves), n_shards))
@@ -193,7 +187,7 @@ def _lower(platform: str, context: Any, *arguments: Any, call: Call) -> Any:
 
 
 mlir.register_lowering(sweep_p, partial(_lower, "gpu"))
-for _platform in "cpu", "cuda", "tpu":
+for _platform in "cpu", "tpu":
     mlir.register_lowering(sweep_p, partial(_lower, _platform), platform=_platform)
 
 

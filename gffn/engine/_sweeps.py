@@ -17,7 +17,7 @@ from ._frame import Baseline, Frame
 from ._residuals import n_argument_rows
 from ._route import Route
 from ._segmented import SegmentedArray
-from .native import CHANNELS, cpu, gpu, walkable
+from .native import CHANNELS, cpu, walkable
 from .native.cpu import Port, Walker
 
 Rows = Float[Array, "rows batch"]
@@ -94,14 +94,9 @@ def _frame(route: Route, device: Device, point: Point) -> Frame:
 
 def plan_for(route: Route, visit: np.ndarray, device: Device) -> Plan:
     # A walk takes each tile through all levels, and so never sees a whole batch.
-    processor = None if route.on_batch else device.native
-    # Of the native back ends, only that for CPUs takes secants.
-    is_off = (
-        not cpu.is_available() if isinstance(processor, Cpu) else route.has_baseline
-    )
-    if processor is None or is_off:
+    if device.native is None or route.on_batch or not cpu.is_available():
         return plan_of(route.blueprint, visit, device)
-    can_walk = walkable(route.circuit, processor, route.channels)
+    can_walk = walkable(route.circuit, device.native, route.channels)
     return plan_of(route.blueprint, visit, device, can_walk)
 
 
@@ -183,12 +178,10 @@ def forward(
         for stage in plan:
             if not isinstance(stage, Walk):
                 xla.forward(stage, frame)
-            elif isinstance(device.native, Cpu):
+            else:
                 _walker(stage, device, point, frame).forward(
                     Port(route.exits[:0], False), True
                 )
-            else:
-                gpu.forward(stage, frame, device)
         y = frame.values.read(route.exits)
     if not keeps:
         return y, point
@@ -262,10 +255,8 @@ def direct(
     for stage in plan:
         if not isinstance(stage, Walk):
             xla.direct(stage, frame)
-        elif isinstance(device.native, Cpu):
-            cpu.direct(_walker(stage, device, point, frame), frame)
         else:
-            gpu.direct(stage, frame, device)
+            cpu.direct(_walker(stage, device, point, frame), frame)
     return frame.d_values.read(route.exits)
 
 
@@ -292,10 +283,8 @@ def backprop(
     for stage in reversed(plan):
         if not isinstance(stage, Walk):
             xla.backprop(stage, frame, to_inputs)
-        elif isinstance(device.native, Cpu):
-            cpu.backprop(_walker(stage, device, point, frame), frame, to_inputs)
         else:
-            gpu.backprop(stage, frame, device, to_inputs)
+            cpu.backprop(_walker(stage, device, point, frame), frame, to_inputs)
     bars = [column.array().ravel() for column in frame.d_params.values()]
     if frame.d_entries is not None:
         inputs = route.entries[is_input]

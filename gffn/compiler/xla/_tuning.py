@@ -54,7 +54,6 @@ _CPU = Tuning(
 TUNINGS = {
     "cpu": _CPU,
     "gpu": _GPU,
-    "cuda": replace(_GPU, dense_above=1 / 8),
     "tpu": replace(_GPU, dense_above=1 / 256, least_product=2**8),
     # For derivatives of higher order, which JAX takes while the device is unknown.
     "portable": replace(_CPU, tile=None),

@@ -19,25 +19,20 @@ class Buffer:
     code: "Code"
     pointer: Any
     dtype: np.dtype
-    alignment: int | None = None
-    """In bytes, that every vector access has; by default that of an entry."""
 
     def __add__(self, index: Number) -> "Buffer":
         offset = self.code.value(index, np.int64).astype(np.int64).ir
         entry = type_of(self.dtype)
         pointer = self.code.gep(self.pointer, [offset], True, source_etype=entry)
-        return Buffer(self.code, pointer, self.dtype, self.alignment)
-
-    def _align(self, lanes: int) -> int:
-        return min(self.alignment or self.dtype.itemsize, lanes * self.dtype.itemsize)
+        return Buffer(self.code, pointer, self.dtype)
 
     def load(self, lanes: int = 1) -> Value:
         kind = type_of(self.dtype, lanes)
-        loaded = self.code.load(self.pointer, align=self._align(lanes), typ=kind)
+        loaded = self.code.load(self.pointer, align=self.dtype.itemsize, typ=kind)
         return Value(self.code, loaded, self.dtype)
 
     def store(self, value: Value) -> None:
-        self.code.store(value.ir, self.pointer, self._align(value.lanes))
+        self.code.store(value.ir, self.pointer, self.dtype.itemsize)
 
     @property
     def address(self) -> Value:

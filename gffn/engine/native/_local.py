@@ -166,12 +166,6 @@ class Local:
             y_dot += self.rows["d_entries"][unit.row]
         self.rows["d_values"][unit.row] = y_dot
 
-    def total_bar(self, unit: Unit, z_bar: Value) -> Value:
-        def emit(body: int) -> list[Value]:
-            return [z_bar * self.combine_partials(body, unit)[0]]
-
-        return self.code.choose(unit.body, self.bodies, emit, self.zero.lanes)[0]
-
     @property
     def has_baseline(self) -> bool:
         return "baseline values" in self.buffers

@@ -1,7 +1,7 @@
 """Elementary functions as arithmetic on whole vectors, right to a few ulp.
 
-LLVM would call libm once for each lane, and a GPU has no libm. Each function reduces
-its argument to a short interval, on which it sums a Taylor series.
+LLVM would call libm once for each lane. Each function here reduces its argument to a
+short interval, on which it sums a Taylor series.
 """
 
 import math

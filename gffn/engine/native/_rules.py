@@ -17,7 +17,7 @@ from ...compiler import (
     TransferGroup,
 )
 from ...compiler.members import Capacity
-from ...compiler.native import Cpu, Gpu, Walk, unit_transfers
+from ...compiler.native import Cpu, Walk, unit_transfers
 from ...neurons import (
     REDUCTIONS,
     AbstractEdgewiseNeuron,
@@ -209,7 +209,7 @@ def rules_of(walk: Walk | Capacity, dtype: np.dtype, channels: int = 1) -> Rules
 
 
 def walkable(
-    circuit: Circuit, processor: Cpu | Gpu, channels: int = 1
+    circuit: Circuit, cpu: Cpu, channels: int = 1
 ) -> Bool[np.ndarray, " atoms"]:
     """The atoms for which there is native code."""
     jets = Jets(channels) if channels > 1 else None
@@ -227,16 +227,10 @@ def walkable(
             _body_rules, family
         ):
             return -1
-        if (
-            isinstance(processor, Gpu)
-            and family
-            and (family.constants or any(family.shapes.values()))
-        ):
-            return -1
         reduction = family.neuron.reduction if family else "sum"
         if jets is not None and REDUCTIONS[reduction].partials is not None:
             return -1
-        return processor.most_fan_in(reduction)
+        return cpu.most_fan_in(reduction)
 
     bodies = np.array([*map(most_fan_in, range(len(circuit.bodies)))])
     transfers = np.array(

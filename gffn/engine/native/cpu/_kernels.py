@@ -1,4 +1,4 @@
-"""The sweeps as loops over a walk's tables, which `compiler/native/_tables.py` describes.
+"""The sweeps as loops over a walk's tables, which `compiler/native/tables.py` describes.
 
 A tile of examples goes through all units before the next starts, on rows that stay in
 the thread's cache.
