@@ -1,7 +1,7 @@
 """Elementary functions as arithmetic on whole vectors, right to a few ulp.
 
 LLVM would call libm once for each lane. Each function here reduces its argument to a
-short interval, on which it sums a Taylor series.
+short interval, on which a few terms of a series suffice.
 """
 
 import math
@@ -12,6 +12,7 @@ from functools import cache, partial, wraps
 from itertools import count, takewhile
 
 import numpy as np
+lazy from numpy.polynomial import Polynomial
 
 from ._code import Variable
 from ._values import Value, at_least, at_most, intrinsic, where
@@ -41,17 +42,21 @@ def _exactly(function: Callable[[Value], Value]) -> Callable[[Value], Value]:
     return exact
 
 
+def _horner(x: Value, coefficients: Iterable[float]) -> Value:
+    *others, last = coefficients
+    total = x.full(last)
+    for coefficient in reversed(others):
+        total = _fma(total, x, coefficient)
+    return total
+
+
 def _series(x: Value, coefficients: Iterable[float], reach: float) -> Value:
     """As many terms as matter in 1 + x * series, where `|x| <= reach`."""
     least = float(np.finfo(x.dtype).eps) / (4 * reach)
     terms = takewhile(
         lambda t: abs(t[1]) * reach ** t[0] > least, enumerate(coefficients)
     )
-    last, *others = [coefficient for _, coefficient in terms][::-1]
-    total = x.full(last)
-    for coefficient in others:
-        total = _fma(total, x, coefficient)
-    return total
+    return _horner(x, [coefficient for _, coefficient in terms])
 
 
 def _less_multiple(x: Value, n: Value, period: Fraction, pieces: int) -> Value:
@@ -68,14 +73,20 @@ def _power_of_two(n: Value) -> Value:
     return ((n + (info.maxexp - 1)) << info.nmant).view("f")
 
 
-def _exp_parts(x: Value) -> tuple[Value, Value]:
-    """The integer n and q, for which exp(x) = 2^n (1 + q)."""
+def _multiples(x: Value, period: Fraction, pieces: int) -> tuple[Value, Value]:
+    """The integer n and the smallest r, for which x = n * period + r."""
     # A sum with this number is rounded to an integer, which its last bits hold.
     shifter = x.full(1.5 * 2.0 ** np.finfo(x.dtype).nmant)
-    shifted = _fma(x, 1 / math.log(2), shifter)
-    r = _less_multiple(x, shifted - shifter, _LN2, 2)
+    shifted = _fma(x, float(1 / period), shifter)
+    r = _less_multiple(x, shifted - shifter, period, pieces)
+    return shifted.view("i") - shifter.view("i"), r
+
+
+def _exp_parts(x: Value) -> tuple[Value, Value]:
+    """The integer n and q, for which exp(x) = 2^n (1 + q)."""
+    n, r = _multiples(x, _LN2, 2)
     tail = _series(r, (1 / math.factorial(k) for k in count(2)), math.log(2) / 2)
-    return shifted.view("i") - shifter.view("i"), _fma(r * r, tail, r)
+    return n, _fma(r * r, tail, r)
 
 
 @_exactly
@@ -95,12 +106,25 @@ def expm1(x: Value) -> Value:
     return _fma(q, half, half - 0.5) * 2
 
 
+def _lambert(r: Value) -> tuple[Value, Value]:
+    """tanh(r) = r / (1 + r^2 / (3 + r^2 / (5 + ...))) as one fraction, for |r| < 0.18."""
+    square, top, bottom = Polynomial([0, 1]), Polynomial([0]), Polynomial([1])
+    for k in range(5 if r.dtype == np.float32 else 11, 0, -2):
+        top, bottom = bottom, k * bottom + square * top
+    odd, even = (_horner(r * r, own.trim().coef / bottom(0)) for own in (top, bottom))
+    return r * odd, even
+
+
 @_exactly
 def tanh(x: Value) -> Value:
-    n, q = _exp_parts(at_most(at_least(x + x, -40), 40))
-    scale = _power_of_two(n)
-    t = _fma(q, scale, scale - 1)  # exp(2x) - 1
-    return t / (t + 2)
+    """By the addition theorem, for x = n log(2) / 2 + r.
+
+    The first summand's tanh is (s - 1) / (s + 1), where s = 2^n.
+    """
+    n, r = _multiples(at_most(at_least(x, -20), 20), _LN2 / 2, 1)
+    (odd, even), s = _lambert(r), _power_of_two(n)
+    less, more = s - 1, s + 1
+    return _fma(less, even, more * odd) / _fma(more, even, less * odd)
 
 
 def logistic(x: Value) -> Value:
