@@ -19,7 +19,9 @@ def _kinds(kind: Kind | Blueprint, norm: Norm) -> tuple[Kind | None, Kind | None
 
     An elementwise function moves into the normalising atoms. Any other needs them all.
     """
-    unit = classify(BatchNorm(norm.momentum, norm.eps, TRANSFERS["identity"]), ()).kind
+    identity = TRANSFERS["identity"]
+    neuron = BatchNorm(momentum=norm.momentum, eps=norm.eps, transfer=identity)
+    unit = classify(neuron, ()).kind
     if norm.position == "after" or isinstance(kind, Blueprint):
         return None, None, unit
     bare = replace(kind, transfer=_IDENTITY)

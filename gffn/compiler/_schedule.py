@@ -31,7 +31,7 @@ def schedule(
     edges = by_level.sum((circuit.size * circuit.fan_in)[by_level.values])[levels]
     is_xla = by_level.sum((~walkable[by_level.values]).astype(int))[levels] > 0
 
-    def is_product(level: int) -> bool:
+    def is_product(level: int | np.integer) -> bool:
         return xla.is_product(circuit, by_level[level], device.xla)
 
     # In a stack of layers, even the small ones are left to XLA, which fuses them.

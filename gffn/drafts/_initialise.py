@@ -207,7 +207,7 @@ class _Initialiser:
             drawn[name] = kept.reshape(len(rest), *family.shapes[name])
         total = np.zeros(len(lengths), self.dtype)
         if family.unit_fields and (family.linear_field is None or is_shifted):
-            constants = circuit.edge_constants(circuit.body_of[atoms[0]])
+            constants = circuit.edge_constants(circuit.body_of.item(atoms[0]))
             own = {name: a[edges].astype(self.dtype) for name, a in constants.items()}
             terms = _terms(neuron, drawn | own, rest)
             total = segment_sums(host(terms), lengths)

@@ -1,14 +1,12 @@
 """Under `shard_map`, a type says over which mesh axes its array varies."""
 
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 from jax import lax
 
-Tree = TypeVar("Tree")
 
-
-def varying_like(tree: Tree, model: Any) -> Tree:
+def varying_like[Tree](tree: Tree, model: Any) -> Tree:
     """Casts each array to vary over all axes that any array of the model does."""
 
     def axes_of(array: Any) -> frozenset:

@@ -35,7 +35,7 @@ def _by_label(genomes: Any) -> dict[Hashable, Any]:
     if not pairs:
         raise ValueError("A population needs at least one member.")
     # Copies of a genome keep its key.
-    found = dict(pairs)
+    found: dict[Hashable, Any] = dict(pairs)
     return found if len(found) == len(pairs) else dict(enumerate(g for _, g in pairs))
 
 
@@ -182,7 +182,8 @@ def from_genomes(
     ends, outputs = genes.vertices(inputs, config.output_keys)
     for link in np.flatnonzero(ends[:, 1] < len(inputs))[:1]:
         genes.refuse(
-            genes.link_member[link], f"A link leads to the input {genes.ends[link, 1]}."
+            int(genes.link_member[link]),
+            f"A link leads to the input {genes.ends[link, 1]}.",
         )
     n_nodes = len(genes.nodes)
     by_target = Ragged.grouped(ends[:, 1] - len(inputs), np.arange(len(ends)), n_nodes)

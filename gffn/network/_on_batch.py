@@ -54,6 +54,7 @@ def _on_batch(
     ys, found = evaluate_on_batch(route(net.structure.blueprint), point)
     count, moved = len(point.x), {}
     for number, neuron in circuit.batch_norms.items():
+        assert neuron.momentum is not None
         for field, correction in zip(STATISTICS, (1, count / (count - 1)), strict=True):
             column = circuit.body_columns[number][field]
             old, name = point.columns[column], circuit.columns[column].name

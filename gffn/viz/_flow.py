@@ -1,7 +1,7 @@
 """Chooses the strongest nodes of each layer, and follows their shares to the outputs."""
 
 from numbers import Integral
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from jaxtyping import Bool, Float
@@ -86,14 +86,12 @@ def _splits(
     return sparse.csr_array((parts, (source, target)), (len(strength),) * 2)
 
 
-def _arrivals(splits: sparse.csr_array, shown: Indices) -> Float[np.ndarray, "n n"]:
+def _arrivals(splits: Any, shown: Indices) -> Float[np.ndarray, "n n"]:
     """The part of each shown vertex's share that reaches each other one first."""
-    is_left_out = np.ones(splits.shape[0])
-    is_left_out[shown] = 0
-    onward = sparse.diags_array(is_left_out) @ splits
-    onward.eliminate_zeros()
     moving, arrived = splits[shown], np.zeros((len(shown), len(shown)))
     while moving.nnz:
         arrived += moving[:, shown].toarray()
-        moving = moving @ onward
+        moving.data[np.isin(moving.indices, shown)] = 0
+        moving.eliminate_zeros()
+        moving = moving @ splits
     return arrived
