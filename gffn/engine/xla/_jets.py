@@ -36,10 +36,24 @@ def is_linear(op: Sparse | Operation) -> bool:
     )
 
 
+def _square(x: Jet) -> Array:
+    return sum((g * g for g in x.gradient[1:]), x.gradient[0] ** 2)
+
+
+def _elementwise(function: Callable, x: Jet) -> Jet:
+    """For a function T of each entry: T' g, and T' l + T'' (g . g)."""
+    one = (jnp.ones_like(x.value),)
+    (y, slope), (_, bend) = jax.jvp(
+        lambda value: jax.jvp(function, (value,), one), (x.value,), one
+    )
+    gradient = [slope * g for g in x.gradient]
+    return Jet(y, gradient, slope * x.laplacian + bend * _square(x))
+
+
 def _separable(function: Callable, x: Jet) -> Jet:
-    """For a sum of functions t of single entries: t' g, and t' l + t'' (g . g)."""
+    """For a sum of functions t of single entries: the sums of the same terms."""
     y, slope = jax.linearize(function, x.value)
-    square = sum((g * g for g in x.gradient[1:]), x.gradient[0] ** 2)
+    square = _square(x)
     _, bend = jax.jvp(
         lambda value: jax.jvp(function, (value,), (square,))[1],
         (x.value,),
@@ -104,7 +118,7 @@ class Rules:
         lift = _general
         if isinstance(op, Finish) and has_slope(transfer := op.transfer.build()):
             skeleton, _ = Skeleton.of(obeying_slopes(transfer))
-            lift, op = _separable, op._replace(transfer=skeleton)
+            lift, op = _elementwise, op._replace(transfer=skeleton)
         elif isinstance(op, Block):
             is_sum = REDUCTIONS[op.family.neuron.reduction].partials is None
             lift = _separable if is_sum else _general
