@@ -63,12 +63,22 @@ def test_kinds_that_native_code_walks():
     check(net, ["cpu", "small turns"], batch=19)
 
 
+@pytest.mark.parametrize("reduction", ["product", "max", "median"])
+def test_other_reductions_in_native_code(reduction):
+    net = network(
+        {"x": 2},
+        p=(gffn.Perceptron(1), ["x"]),
+        y=(gffn.Perceptron(1, reduction=reduction), ["p", "x"]),
+    )
+    assert walkable(net.structure.circuit, PLANS["cpu"].native, channels=4).all()
+    check(net, ["cpu"])
+
+
 def test_kinds_that_it_leaves_to_xla():
     net = network(
         {"x": 2},
-        p=(gffn.Perceptron(2), ["x"]),
-        w=(gffn.Wavelet(1), ["p"]),
-        g=(gffn.AutodiffNeuron(Gate(jnp.array([0.7]))), ["w", "x"]),
+        p=(gffn.Perceptron(1), ["x"]),
+        g=(gffn.AutodiffNeuron(Gate(jnp.array([0.7]))), ["p", "x"]),
         y=(gffn.Perceptron(1, Leaky(jnp.array(0.2)), reduction="max"), ["g", "p"]),
     )
     check(net, ["cpu"])

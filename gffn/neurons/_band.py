@@ -39,7 +39,10 @@ class Band(NamedTuple):
         shape = [*start.shape]
         shape[axis] = length
         place = lax.broadcasted_iota(start.dtype, shape, axis % len(shape)) - start
-        return jnp.select([place == i for i in range(len(values))], values)
+        dense = jnp.zeros(shape, values[0].dtype)
+        for i, value in enumerate(values):
+            dense = jnp.where(place == i, value, dense)
+        return dense
 
 
 def written_out(partial: ArrayLike | Band, shape: tuple[int, ...]) -> ArrayLike:

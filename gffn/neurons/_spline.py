@@ -22,7 +22,7 @@ from ._base import (
     is_size,
 )
 from ._module import evolve
-from ._samples import Samples
+from ._samples import Samples, standardising_weights
 from ._transfers import TRANSFERS
 
 _SILU = TRANSFERS["silu"]
@@ -171,8 +171,8 @@ class Spline(AbstractEdgewiseNeuron):
         return np.linspace(low, high, 2 * (self.degree + 1) * self.intervals + 1)
 
     def adapt(self, x: Samples, rng: np.random.Generator) -> dict[str, Any]:
-        magnitude = np.maximum(np.sqrt((x * x).mean(0)), 1)
-        return {"span": covering(x.min(), x.max()), "weight": self.weight / magnitude}
+        weight = standardising_weights(self.weight, x)
+        return {"span": covering(x.min(), x.max()), "weight": weight}
 
     def refined(self, intervals: int, span: Sequence[float] | None = None) -> Self:
         """The spline on another grid that is closest to this one, by least squares.

@@ -43,9 +43,14 @@ class Jets:
             return each.spread(like.lanes)
         return shuffle(each, each, [i // self.channels for i in range(like.lanes)])
 
-    def _everywhere(self, x: Value, channel: int = 0) -> Value:
+    def everywhere(self, x: Value, channel: int = 0) -> Value:
+        """One channel of each jet, in all of its lanes."""
         lanes = [i - i % self.channels + channel for i in range(x.lanes)]
         return shuffle(x, x, lanes)
+
+    def constant(self, x: Value) -> Value:
+        """The same values, with no derivatives."""
+        return where(self._is(x, 0), x, 0)
 
     def _sums(self, x: Value) -> Value:
         """Each jet's sum, in all of its lanes."""
@@ -68,14 +73,14 @@ class Jets:
 
     def times(self, a: Value, b: Value) -> Value:
         """Leibniz's rule."""
-        rest = self._everywhere(a) * b + self._everywhere(b) * a
+        rest = self.everywhere(a) * b + self.everywhere(b) * a
         rest = where(self._is_last(a), rest + 2 * self._inner(a, b), rest)
         return where(self._is(a, 0), a * b, rest)
 
     def times_transposed(self, bar: Value, b: Value) -> Value:
         """The cotangent of `a` in `times(a, b)`."""
-        rest = self._everywhere(b) * bar
-        bent = rest + 2 * self._everywhere(bar, self.channels - 1) * b
+        rest = self.everywhere(b) * bar
+        bent = rest + 2 * self.everywhere(bar, self.channels - 1) * b
         rest = where(self._is_slope(bar), bent, rest)
         return where(self._is(bar, 0), self._sums(bar * b), rest)
 

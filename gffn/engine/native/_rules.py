@@ -227,10 +227,13 @@ def walkable(
             _body_rules, family
         ):
             return -1
-        reduction = family.neuron.reduction if family else "sum"
-        if jets is not None and REDUCTIONS[reduction].partials is not None:
+        if (
+            isinstance(processor, Gpu)
+            and family
+            and (family.constants or any(family.shapes.values()))
+        ):
             return -1
-        return cpu.most_fan_in(reduction)
+        return processor.most_fan_in(family.neuron.reduction if family else "sum")
 
     bodies = np.array([*map(most_fan_in, range(len(circuit.bodies)))])
     transfers = np.array(

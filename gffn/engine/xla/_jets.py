@@ -59,7 +59,8 @@ def _separable(function: Callable, x: Jet) -> Jet:
         (x.value,),
         (jnp.ones_like(x.value),),
     )
-    return Jet(y, [*map(slope, x.gradient)], slope(x.laplacian) + bend)
+    *gradient, laplacian = jax.vmap(slope)(jnp.stack([*x.gradient, x.laplacian]))
+    return Jet(y, gradient, laplacian + bend)
 
 
 def _general(function: Callable, x: Jet) -> Jet:

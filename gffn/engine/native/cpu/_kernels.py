@@ -57,7 +57,8 @@ class _Walk:
         whole = Packed(scratch, tile.size)
         starts = _fields(Room, job.buffers["room"])
         self.room = Room(*(Packed(whole.at(start), tile.size) for start in starts))
-        self.slots = Slots(self.room.terms, self.room.partials, self.zero)
+        jets = settings.rules.jets
+        self.slots = Slots(self.room.terms, self.room.partials, self.zero, jets)
         self.rows: dict[str, Rows] = {"values": self.room.values}
         if "scale" in self.buffers:
             self.move("take", "scale", self.room.scale)
@@ -201,7 +202,7 @@ def direct(
                     own = local.term_dot(
                         body, edges.first_place + i, room.values[source], x_dot
                     )
-                    return own if rules.is_sum else own * room.partials[i]
+                    return own if rules.is_sum else local.times(own, room.partials[i])
 
                 if not rules.is_sum:
                     walk.slots.differentiate(
@@ -311,27 +312,26 @@ class _Backprop:
     ) -> None:
         walk, rules, room = self.walk, self.bodies[body], self.walk.room
         by_total, *by_field = self.local.combine_partials(body, unit)
-        z_bar = self.local.owed(y_bar, slope)
-        self.sums.add(
-            body, rules.unit_fields, unit.place, walk.tile.new_only(z_bar), by_field
-        )
+        owed, new_only = self.local.owed, walk.tile.new_only
+        z_bar = owed(y_bar, slope)
+        self.sums.add(body, rules.unit_fields, unit.place, new_only(z_bar), by_field)
         if body in self.pulled:
-            total_bar = self.local.owed(z_bar, by_total)
+            total_bar = owed(z_bar, by_total)
             if self.local.has_baseline:
                 total_bar = y_bar * self.local.unit_secant(unit, slope * by_total)
-            room.total_bars[unit.row] = walk.tile.new_only(total_bar)
+            room.total_bars[unit.row] = new_only(total_bar)
             return
         if not rules.is_sum:
             terms = walk.terms(self.local, body, edges)
             walk.slots.differentiate(rules.reduction, terms, unit.fan_in)
         with walk.code.loop(0, unit.fan_in) as i:
-            source, bar = edges.sources[i], z_bar * by_total
-            bar = walk.tile.new_only(bar if rules.is_sum else bar * room.partials[i])
+            source, bar = edges.sources[i], owed(z_bar, by_total)
+            bar = new_only(bar if rules.is_sum else owed(bar, room.partials[i]))
             by_x, *by_field = self.local.term_partials(
                 body, edges.first_place + i, room.values[source]
             )
             if walk.sweep.passes:
-                room.derivatives[source] += bar * by_x
+                room.derivatives[source] += owed(bar, by_x)
             self.sums.add(body, rules.edge_fields, edges.first_place + i, bar, by_field)
 
     def run(self) -> None:

@@ -7,6 +7,7 @@ import numpy as np
 
 from ....neurons import REDUCTIONS
 from .._code import Variable
+from .._jets import Jets
 from .._translate import maximum, minimum
 from .._values import Value, at_least, where
 from ._tile import Packed
@@ -43,23 +44,41 @@ def joined(name: str, terms: Terms, count: Value, zero: Value) -> Value:
 class Slots:
     """Room for one unit's terms, and for their reduction's partial derivatives."""
 
-    def __init__(self, terms: Packed, partials: Packed, zero: Value):
+    def __init__(self, terms: Packed, partials: Packed, zero: Value, jets: Jets | None):
         self.terms, self.partials = terms, partials
-        self.code, self.zero = zero.builder, zero
+        self.code, self.zero, self.jets = zero.builder, zero, jets
+        self.one = zero.full(1) if jets is None else jets.constant(zero.full(1))
+        self.times = operator.mul if jets is None else jets.times
 
     def reduce(self, name: str, terms: Terms, count: Value) -> Value:
-        if name in _JOINS:
+        if name in _JOINS and (self.jets is None or REDUCTIONS[name].partials is None):
             return joined(name, terms, count, self.zero)
+        if name == "product":
+            total = Variable(self.one)
+            with self.code.loop(0, count) as i:
+                total.value = self.times(total.value, terms(i))
+            return total.value
         self.differentiate(name, terms, count)
 
         def picked(i: Value) -> Value:
             term, weight = self.terms[i], self.partials[i]
-            return where((weight > 0) | term.differs(term), weight * term, 0)
+            is_nan = term.differs(term)
+            if self.jets is not None:
+                term, weight = terms(i), self.jets.everywhere(weight)
+            return where((weight > 0) | is_nan, weight * term, 0)
 
         return joined("sum", picked, count, self.zero)
 
     def differentiate(self, name: str, terms: Terms, count: Value) -> None:
         """Fills `partials`."""
+        if (jets := self.jets) is None or name == "product":
+            return self._differentiate(name, terms, count)
+        # The others pick among jets by their values, and the pick itself has no slope.
+        self._differentiate(name, lambda i: jets.everywhere(terms(i)), count)
+        with self.code.loop(0, count) as i:
+            self.partials[i] = jets.constant(self.partials[i])
+
+    def _differentiate(self, name: str, terms: Terms, count: Value) -> None:
         with self.code.loop(0, count) as i:
             self.terms[i] = terms(i)
         if name in ("max", "min"):
@@ -70,13 +89,13 @@ class Slots:
 
     def _product(self, count: Value) -> None:
         """That of the terms before times that of those after, with no division."""
-        before, after = Variable(self.zero.full(1)), Variable(self.zero.full(1))
+        before, after = Variable(self.one), Variable(self.one)
         with self.code.loop(0, count) as i:
             self.partials[i] = before.value
-            before.value *= self.terms[i]
+            before.value = self.times(before.value, self.terms[i])
         with self.code.loop(1, count + 1) as i:
-            self.partials[count - i] *= after.value
-            after.value *= self.terms[count - i]
+            self.partials[count - i] = self.times(self.partials[count - i], after.value)
+            after.value = self.times(after.value, self.terms[count - i])
 
     def _extreme(self, total: Value, count: Value) -> None:
         def wins(i: Value, share: Value) -> Value:
