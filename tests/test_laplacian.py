@@ -18,7 +18,6 @@ from .oracle import Oracle, assert_close
 from .test_random_graphs import value_jvp_vjp
 
 KEY = jax.random.key(0)
-run_once = partial(jax.jit, compiler_options={"xla_backend_optimization_level": 0})
 
 
 def by_hessian(function, x):
@@ -56,11 +55,19 @@ def test_kinds_that_native_code_walks():
         {"a": 1, "b": 2},
         p=(gffn.Perceptron(1, "sine", reduction="mean"), ["a", "b"]),
         r=(gffn.RBF(1), ["p", "b"]),
-        s=(gffn.Spline(1, 3), ["r", "a"]),
+        s=(gffn.Spline(1, 3, 2), ["r", "a"]),
         sum=(gffn.Add(), ["s", "p"]),
     )
     assert walkable(net.structure.circuit, PLANS["cpu"].native, channels=8).all()
-    check(net, ["cpu", "small turns"], batch=19)
+    check(net, ["cpu"], batch=19)
+
+
+def test_loops_and_tiles():
+    check(
+        perturbed(gffn.from_edges(window_edges(2, 3, 2, 3), key=KEY)),
+        ["small turns"],
+        19,
+    )
 
 
 @pytest.mark.parametrize("reduction", ["product", "max", "median"])
@@ -87,10 +94,10 @@ def test_kinds_that_it_leaves_to_xla():
 def test_dense_layers():
     net = network(
         {"x": 3},
-        h=(gffn.Spline(8), ["x"]),
-        y=(gffn.Perceptron(8, ["tanh", "softplus"] * 4), ["h"]),
+        h=(gffn.Spline(2, 2, 2), ["x"]),
+        y=(gffn.Perceptron(2, ["tanh", "softplus"]), ["h"]),
     )
-    check(net, ["cpu"])
+    check(net, ["gpu"])
 
 
 @pytest.mark.parametrize(("plan", "n_inputs"), [("cpu", 1), ("cpu", 9), ("gpu", 19)])
@@ -101,7 +108,7 @@ def test_any_number_of_inputs(plan, n_inputs):
     net = gffn.from_edges(edges, key=KEY)
     w, xs = net.flat_params(), normal(0, 1, n_inputs)
     with planning_for(PLANS[plan]):
-        assert_close(*(run_once(function)(w, xs) for function in both(net)))
+        assert_close(*(jax.jit(function)(w, xs) for function in both(net)))
 
 
 def test_shapes_names_and_vmap(float32):

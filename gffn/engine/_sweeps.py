@@ -104,12 +104,13 @@ def device_for(route: Route, device: Device) -> Device:
     """Jets go without native code unless it walks some of them, as XLA alone then keeps
     each channel's examples together. A walk needs each jet's channels together.
     """
-    if route.channels == 1 or (
-        isinstance(device.native, Cpu)
-        and route.channels in CHANNELS
-        and any(isinstance(s, Walk) for s in plan_for(route, route.needed, device))
-    ):
+    if route.channels == 1:
         return device
+    if isinstance(device.native, Cpu) and route.channels in CHANNELS:
+        # XLA takes seconds to compile the jets of features, and runs them no faster.
+        walking = replace(device, xla=replace(device.xla, multiplies_features=False))
+        if any(isinstance(s, Walk) for s in plan_for(route, route.needed, walking)):
+            return walking
     return replace(device, native=None)
 
 

@@ -41,7 +41,7 @@ class Band(NamedTuple):
         place = lax.broadcasted_iota(start.dtype, shape, axis % len(shape)) - start
         dense = jnp.zeros(shape, values[0].dtype)
         for i, value in enumerate(values):
-            dense = jnp.where(place == i, value, dense)
+            dense = lax.select(place == i, jnp.broadcast_to(value, shape), dense)
         return dense
 
 

@@ -47,9 +47,10 @@ def _pieces(degree: int) -> tuple[np.polynomial.Polynomial, ...]:
     )
 
 
-def _horner(polynomial: np.polynomial.Polynomial, f: Any) -> Any:
+def _horner(polynomial: np.polynomial.Polynomial, f: Array) -> Array:
     """`polynomial(f)`, in the type of `f`."""
-    *others, value = polynomial.coef.tolist()
+    *others, highest = polynomial.coef.tolist()
+    value = jnp.full_like(f, highest)
     for coefficient in reversed(others):
         value = value * f + coefficient
     return value
@@ -130,19 +131,19 @@ class Spline(AbstractEdgewiseNeuron):
         first, last = (jnp.asarray(end, x.dtype) for end in ends)
         place = lax.clamp(first, (x - low) * density, last)
         interval = jnp.floor(place)
-        pieces = [
-            _horner(piece.deriv(order), place - interval) * density**order
-            for piece in _pieces(self.degree)
-        ]
+        within, scale = place - interval, density**order
+        pieces = [_horner(own.deriv(order), within) for own in _pieces(self.degree)]
         # Piece i belongs to B[interval + i]. Outside the span there may be no such
         # B-spline, so there the band stays put and the pieces slide out of it.
         start = jnp.clip(interval, 0, self.intervals - 1)
+        shifts = range(-self.degree, self.degree + 1)
+        has_slid = {shift: interval - start == shift for shift in shifts}
         values = []
         for entry in range(len(pieces)):
             value = jnp.zeros_like(place)
             for i, piece in enumerate(pieces):
-                value = jnp.where(interval - start == entry - i, piece, value)
-            values.append(value)
+                value = lax.select(has_slid[entry - i], piece, value)
+            values.append(value * scale)
         return Band(start.astype(jnp.int32), (*values,))
 
     def term(self, x: Array) -> Array:

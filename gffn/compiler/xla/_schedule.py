@@ -61,6 +61,8 @@ def is_product(circuit: Circuit, atoms: Indices, tuning: Tuning) -> bool:
         family = circuit.family(number)
         if family is None or not family.is_linear_in_parameters:
             return False
+        if family.linear_field is None and not tuning.multiplies_features:
+            return False
         if not _are_layers(find_blocks(circuit, own, smallest=0)) and not (
             family.linear_field is not None and _is_dense(circuit, own, tuning)
         ):

@@ -19,6 +19,8 @@ class Tuning:
     """The fixed cost of an operation."""
     tile: int | None
     """How many examples of a large batch go through the plan at once."""
+    multiplies_features: bool = True
+    """Whether terms count as a product if they are linear only in their parameters."""
 
     def n_tiles(self, batch: int) -> int:
         # Tiles repeat the forward sweep, which two do not repay.
