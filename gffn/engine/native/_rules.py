@@ -227,13 +227,7 @@ def walkable(
             _body_rules, family
         ):
             return -1
-        if (
-            isinstance(processor, Gpu)
-            and family
-            and (family.constants or any(family.shapes.values()))
-        ):
-            return -1
-        return processor.most_fan_in(family.neuron.reduction if family else "sum")
+        return cpu.most_fan_in(family.neuron.reduction if family else "sum")
 
     bodies = np.array([*map(most_fan_in, range(len(circuit.bodies)))])
     transfers = np.array(
