@@ -5,6 +5,7 @@ nav:
   - Start: index.md
   - Networks: guide.md
   - Neurons: neurons.md
+  - Splines: splines.md
   - Derivatives and costs: derivatives.md
   - Training: training.md
   - Populations: populations.md

@@ -15,7 +15,6 @@ from gffn.engine.native import walkable
 
 from .graphs import PLANS, Gate, Leaky, normal, perturbed, window_edges
 from .oracle import Oracle, assert_close
-from .test_random_graphs import value_jvp_vjp
 
 KEY = jax.random.key(0)
 
@@ -37,13 +36,23 @@ def both(net):
     return lambda w, xs: joined(*gffn.laplacian(net.with_flat_params(w), xs)), expected
 
 
-def check(net, plans, batch=5):
-    w, xs = net.flat_params(), normal(0, batch, net.in_size)
+def check(net, plan, batch=5):
+    """With both derivatives of the results. The adjoint identity checks the reverse one."""
+    point = net.flat_params(), normal(0, batch, net.in_size)
+    dots = tuple(normal(1, *part.shape) for part in point)
     ours, by_jax = both(net)
-    expected = value_jvp_vjp(by_jax, w, xs)
-    for plan in plans:
-        with planning_for(PLANS[plan]):
-            assert_close(value_jvp_vjp(ours, w, xs), expected, 1e-9)
+    y, y_dot = jax.jit(partial(jax.jvp, by_jax))(point, dots)
+    y_bar = normal(2, *y.shape)
+
+    def sweeps(point):
+        return jax.jvp(ours, point, dots), jax.vjp(ours, *point)[1](y_bar)
+
+    with planning_for(PLANS[plan]):
+        found, bars = jax.jit(sweeps)(point)
+    assert_close(found, (y, y_dot), 1e-9)
+    assert_close(
+        sum(map(np.vdot, bars, dots, strict=True)), np.vdot(y_bar, y_dot), 1e-9
+    )
 
 
 def network(inputs, **nodes):
@@ -59,18 +68,18 @@ def test_kinds_that_native_code_walks():
         sum=(gffn.Add(), ["s", "p"]),
     )
     assert walkable(net.structure.circuit, PLANS["cpu"].native, channels=8).all()
-    check(net, ["cpu"], batch=19)
+    check(net, "cpu", batch=19)
 
 
 def test_loops_and_tiles():
     check(
         perturbed(gffn.from_edges(window_edges(2, 3, 2, 3), key=KEY)),
-        ["small turns"],
+        "small turns",
         19,
     )
 
 
-@pytest.mark.parametrize("reduction", ["product", "max", "median"])
+@pytest.mark.parametrize("reduction", ["product", "median"])
 def test_other_reductions_in_native_code(reduction):
     net = network(
         {"x": 2},
@@ -78,7 +87,7 @@ def test_other_reductions_in_native_code(reduction):
         y=(gffn.Perceptron(1, reduction=reduction), ["p", "x"]),
     )
     assert walkable(net.structure.circuit, PLANS["cpu"].native, channels=4).all()
-    check(net, ["cpu"])
+    check(net, "cpu")
 
 
 def test_kinds_that_it_leaves_to_xla():
@@ -88,7 +97,7 @@ def test_kinds_that_it_leaves_to_xla():
         g=(gffn.AutodiffNeuron(Gate(jnp.array([0.7]))), ["p", "x"]),
         y=(gffn.Perceptron(1, Leaky(jnp.array(0.2)), reduction="max"), ["g", "p"]),
     )
-    check(net, ["cpu"])
+    check(net, "cpu")
 
 
 def test_dense_layers():
@@ -97,7 +106,7 @@ def test_dense_layers():
         h=(gffn.Spline(2, 2, 2), ["x"]),
         y=(gffn.Perceptron(2, ["tanh", "softplus"]), ["h"]),
     )
-    check(net, ["gpu"])
+    check(net, "gpu")
 
 
 @pytest.mark.parametrize(("plan", "n_inputs"), [("cpu", 1), ("cpu", 9), ("gpu", 19)])

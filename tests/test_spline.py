@@ -91,6 +91,13 @@ def test_attributions_of_a_sum_are_its_terms(method):
             assert_close(gffn.attribute(net, x, method=method)["x"].item(), expected)
 
 
+def test_deeplift_is_complete(mixed):
+    xs = normal(0, 3, 3)
+    shares = gffn.attribute(mixed, xs)
+    total = sum(np.asarray(shares[name]).sum(-1) for name in mixed.inputs)
+    assert_close(total, np.asarray(mixed(xs)) - np.asarray(mixed(0 * xs)))
+
+
 def test_a_population_gives_each_member_its_span():
     nets = [network({"x": 2}, y=(gffn.Spline(1, 2, 1, (-1, n)), ["x"])) for n in (1, 2)]
     xs = normal(0, 3, 2)
