@@ -66,6 +66,7 @@ lazy from .train import History as History
 lazy from .train import LevenbergMarquardt as LevenbergMarquardt
 lazy from .train import Stop as Stop
 lazy from .train import carry_state as carry_state
+lazy from .train import edge_gradients as edge_gradients
 lazy from .train import fit as fit
 lazy from .train import group_lasso as group_lasso
 lazy from .train import uncertainty as uncertainty

@@ -9,6 +9,11 @@ from ._primitive import knock_out as knock_out
 from ._primitive import linearise as linearise
 from ._primitive import matmul_precision as matmul_precision
 from ._primitive import planning_for as planning_for
+from ._replay import Replay as Replay
+from ._replay import is_replayable as is_replayable
+from ._replay import padded as padded
+from ._replay import roomy as roomy
+from ._replay import values_and_totals as values_and_totals
 from ._route import Route as Route
 from ._route import route as route
 from ._sweeps import Point as Point

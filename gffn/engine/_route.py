@@ -35,6 +35,10 @@ class Route:
     directions, and the sum of its second derivatives in these. An example then has its
     rows once for each channel. Only inputs can be entries, and there is no dropout.
     """
+    at_totals: bool = False
+    """Whether an entry is the sum of a unit's terms, in place of its output. This is for
+    back-propagation alone.
+    """
 
     @cached_property
     def _key(self) -> tuple[Blueprint, bytes]:
@@ -46,6 +50,7 @@ class Route:
             self.has_baseline,
             self.on_batch,
             self.channels,
+            self.at_totals,
         )
 
     def __hash__(self) -> int:

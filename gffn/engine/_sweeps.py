@@ -94,7 +94,9 @@ def _frame(route: Route, device: Device, point: Point) -> Frame:
 
 def plan_for(route: Route, visit: np.ndarray, device: Device) -> Plan:
     # A walk takes each tile through all levels, and so never sees a whole batch.
-    if device.native is None or route.on_batch or not cpu.is_available():
+    # Nor does it hand the cotangents of its totals on to other stages.
+    is_for_xla = route.on_batch or route.at_totals
+    if device.native is None or is_for_xla or not cpu.is_available():
         return plan_of(route.blueprint, visit, device)
     can_walk = walkable(route.circuit, device.native, route.channels)
     return plan_of(route.blueprint, visit, device, can_walk)
@@ -228,7 +230,7 @@ def _derivative_frame(
     if route.has_baseline:
         frame.baseline = _baseline(route, device, point)
     frame.local, is_input = route.local, route.entries < len(point.x)
-    if not is_input.all():
+    if not (is_input.all() or route.at_totals):
         frame.d_entries = SegmentedArray(frame.values.shape, frame.values.dtype)
     return plan, frame, is_input
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from ._limits import check_limit
 from ._ragged import Indices, Ragged, digest
-from ._walks import depths, find_cycle, reachable
+from ._walks import depths, find_cycle, joined_by_paths, reachable
 
 Name = str | int
 Names = Name | Iterable[Name]
@@ -234,6 +234,10 @@ class Graph:
     def descendants(self, name: Name) -> tuple[Name, ...]:
         """S+(k): the nodes to which a path leads from `name`."""
         return self._closure(self.targets, name)
+
+    def leads_to(self, starts: Indices, ends: Indices) -> np.ndarray:
+        """For each pair of vertices, whether they are one or a path joins them."""
+        return joined_by_paths(self.sources, self.depth, starts, ends)
 
     def _closure(self, neighbours: Ragged, name: Name) -> tuple[Name, ...]:
         closure = reachable(neighbours, neighbours[self.index(name)])

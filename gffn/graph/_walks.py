@@ -5,6 +5,8 @@ from jaxtyping import Bool
 
 from ._ragged import Indices, Ragged
 
+_MOST_BYTES = 2**26
+
 
 def depths(successors: Ragged) -> Indices:
     """The length of the longest path to each node; -1 on and after a cycle."""
@@ -32,6 +34,27 @@ def reachable(neighbours: Ragged, seeds: Indices) -> Bool[np.ndarray, " nodes"]:
         frontier = neighbours.take(frontier).values
         frontier = frontier[~seen[frontier]]
     return seen
+
+
+def joined_by_paths(
+    predecessors: Ragged, depth: Indices, starts: Indices, ends: Indices
+) -> Bool[np.ndarray, " pairs"]:
+    """Whether each end is its start or descends from it. A node gets a bit for each start."""
+    joined, open_pairs = starts == ends, np.flatnonzero(depth[starts] < depth[ends])
+    seeds, seed_of = np.unique(starts[open_pairs], return_inverse=True)
+    by_depth = Ragged.grouped(depth, np.arange(len(depth)), 0)
+    step = 8 * max(_MOST_BYTES // (len(depth) + len(predecessors.values)), 1)
+    for first in range(0, len(seeds), step):
+        own = np.arange(min(step, len(seeds) - first))
+        bits = np.zeros((len(depth), own[-1] // 8 + 1), np.uint8)
+        bits[seeds[first + own], own // 8] = 1 << own % 8
+        for nodes in map(by_depth.__getitem__, range(1, len(by_depth))):
+            read = predecessors.take(nodes)
+            bits[nodes] |= np.bitwise_or.reduceat(bits[read.values], read.starts[:-1])
+        is_own = seed_of // step == first // step
+        pairs, bit = open_pairs[is_own], seed_of[is_own] - first
+        joined[pairs] = bits[ends[pairs], bit // 8] >> bit % 8 & 1
+    return joined
 
 
 def components(count: int, first: Indices, second: Indices) -> Indices:

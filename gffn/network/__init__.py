@@ -25,6 +25,8 @@ from ._node_arrays import shapes_in as shapes_in
 from ._node_arrays import sketch_by_node as sketch_by_node
 from ._on_batch import looks_at_batch as looks_at_batch
 from ._on_batch import statistics_of as statistics_of
+from ._padded import Padded as Padded
+from ._padded import Padding as Padding
 from ._parse import as_neighbours as as_neighbours
 from ._parse import as_neuron as as_neuron
 from ._parse import as_shape as as_shape

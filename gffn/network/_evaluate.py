@@ -2,7 +2,7 @@
 
 import math
 from functools import partial
-from typing import Literal
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -38,18 +38,26 @@ def point_of(
     x = x.reshape(math.prod(x.shape[:-1]), x.shape[-1]).astype(working)
     circuit = net.structure.circuit
     dropped = np.flatnonzero(circuit.dropout)
-    shape = x.shape[0], len(dropped)
     if isinstance(net.inference, Drawn):
+        shape = len(x), len(dropped)
         scale = jnp.broadcast_to(net.inference.factors[dropped].astype(working), shape)
     elif key is not None and net.dropout_rates().any():
-        keep = (1 - circuit.dropout[dropped]).astype(working)[None]
-        scale = jr.bernoulli(key, keep, shape).astype(working) / keep
+        scale = drawn_scale(key, (1 - circuit.dropout[dropped]).astype(working), len(x))
     else:
         return Point(columns, x, None), dtype
     if dropped[0] < circuit.n_input_rows:
-        padded = jnp.pad(scale, ((0, 0), (0, 1)), constant_values=1)
-        x *= padded[:, circuit.scale_places[: circuit.n_input_rows]]
+        x = scaled_inputs(x, scale, circuit.scale_places[: circuit.n_input_rows])
     return Point(columns, x, scale), dtype
+
+
+def drawn_scale(key: PRNGKeyArray, keep: Any, batch: int) -> Array:
+    """Dropout's factors, for rows that are kept with these probabilities."""
+    is_kept = jr.bernoulli(key, keep[None], (batch, len(keep)))
+    return is_kept.astype(keep.dtype) / keep[None]
+
+
+def scaled_inputs(x: Array, scale: Array, places: Any) -> Array:
+    return x * jnp.pad(scale, ((0, 0), (0, 1)), constant_values=1)[:, places]
 
 
 @partial(jit_per_structure, static_argnums=3)

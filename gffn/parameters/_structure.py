@@ -238,7 +238,7 @@ class Structure:
         return take(values, _inverse(join([which for _, which, _ in found], np.int64)))
 
     @cached_property
-    def _sources(self) -> list[tuple[list[Leaf], Indices | None]]:
+    def sources(self) -> list[tuple[list[Leaf], Indices | None]]:
         """For each column the leaves that it draws on, and its places in them, joined."""
         if self.is_plain:
             held = {leaf.column: [leaf] for leaf in self.leaves}
@@ -255,7 +255,7 @@ class Structure:
 
     def columns(self, array_of: Callable[[Leaf], Any], dtype: DTypeLike) -> list[Any]:
         columns = []
-        for leaves, source in self._sources:
+        for leaves, source in self.sources:
             parts = [*map(array_of, leaves)]
             column = parts[0] if len(parts) == 1 else join(parts, dtype)
             columns.append(column if source is None else take(column, source))

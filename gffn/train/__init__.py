@@ -1,5 +1,6 @@
 """Optax loops and Levenberg-Marquardt."""
 
+from ._edge_gradients import edge_gradients as edge_gradients
 from ._fit import fit as fit
 from ._group_lasso import group_lasso as group_lasso
 from ._levenberg_marquardt import LevenbergMarquardt as LevenbergMarquardt

@@ -31,6 +31,7 @@ from ._protocol import protocol_of
 from ._result import FitResult
 from ._resume import checked, next_key, optax_end, optax_start
 from ._scores import Watch
+from ._stand_in import StandIn
 from ._task import Task
 from ._trainer import Snapshot
 from ._units import needs_double
@@ -70,7 +71,13 @@ class Job:
         is_normalised = normalises(self.model)
         batches = Batches(examples.count, batch_size, mesh, key, is_normalised)
         key = place(_dropout_key(self.model, key), mesh)
-        protocol = protocol_of(optimizer, widened(params), is_by_node(state))
+        data, stand_in = Data(examples, batches, held_out), None
+        if penalty is None and mesh is None:
+            stand_in = StandIn.of(self.model, optimizer, state, task, data, self.watch)
+        if stand_in is None:
+            protocol = protocol_of(optimizer, widened(params), is_by_node(state))
+        else:
+            protocol, params, rest, state = stand_in.start
         objective = self.objective(task, penalty, rest, dtypes_of(params))
 
         if is_normalised and protocol.is_per_example:
@@ -109,12 +116,11 @@ class Job:
 
         def finish(end: Snapshot) -> tuple[Any, Any]:
             params, state, _ = optax_end(protocol, end, objective.dtypes)
+            if stand_in is not None:
+                return stand_in.finish(params, state)
             return with_statistics(eqx.combine(params, rest), end.statistics), state
 
-        start, data = (
-            optax_start(protocol, params, state),
-            Data(examples, batches, held_out),
-        )
+        start = optax_start(protocol, params, state)
         if is_normalised:
             start = start._replace(statistics=statistics_of(objective.rest))
         return run(trainer, start, finish, data, self.limits, self.watch)

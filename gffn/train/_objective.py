@@ -12,7 +12,7 @@ import jax.random as jr
 from jax.sharding import Mesh
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from ..network import Network, looks_at_batch, statistics_of
+from ..network import Network, Padded, looks_at_batch, statistics_of
 from ..neurons import evolve
 from ..population import Population
 from ._examples import Examples
@@ -27,7 +27,7 @@ type Statistics = dict[str, Array] | None
 
 
 def _is_packed(part: object) -> bool:
-    return isinstance(part, Network | Population)
+    return isinstance(part, Network | Padded | Population)
 
 
 def partition(model: Any) -> tuple[Any, Any]:
@@ -52,7 +52,7 @@ def require_parameters(model: Any) -> None:
 
 def predict(model: Any, xs: Array, key: PRNGKeyArray | None) -> Outputs:
     """Any model but a network is called on one example, as is usual in Equinox."""
-    if isinstance(model, Network):
+    if isinstance(model, Network | Padded):
         return model(xs, key=key)
     if key is None or "key" not in inspect.signature(model.__call__).parameters:
         outputs = jax.vmap(lambda x: model(x))(xs)
@@ -99,6 +99,10 @@ class Objective(eqx.Module):
 
     def at(self, statistics: Statistics) -> Self:
         return replace(self, rest=with_statistics(self.rest, statistics))
+
+    def cleared(self, params: Any) -> Any:
+        """With zeros in any padding, where an optimiser may have divided 0 by 0."""
+        return self.rest.cleared(params) if isinstance(self.rest, Padded) else params
 
     def _model(self, params: Any) -> Any:
         if not _is_packed(self.rest):  # it may rely on its own dtypes

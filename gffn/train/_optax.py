@@ -151,9 +151,8 @@ class OptaxTrainer(AbstractTrainer):
     ) -> Snapshot:
         point = laid_out(self.protocol, start.params)
         updates, state = self.protocol.update(grad, start.state, point, loss, value_fn)
-        end = start._replace(
-            params=packed(optax.apply_updates(point, updates)), state=state
-        )
+        params = self.objective.cleared(packed(optax.apply_updates(point, updates)))
+        end = start._replace(params=params, state=state)
         # Some optimisers widen a dtype in their first step, which a loop does not allow.
         return cast_like(start, end)
 

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, cast
 import jax
 import numpy as np
 import optax
+from jax.extend.core import Literal
 
 from ..drafts import correspondence
 from ..graph import Indices, offsets
@@ -64,13 +65,38 @@ def carry_state[State](
         net = evolve(net, frozen=dict.fromkeys(net.frozen))
     params: Any = by_node(net) if is_by_node(own) else net
     if gaps is None:
-        return carried(state, optimizer.init(params))
+        return carried(state, _fresh(optimizer, params))
     dtype = jax.tree.leaves(gaps)[0].dtype
     zeros = jax.tree.map(lambda array: np.zeros(array.shape, dtype), net)
     params = jax.tree.map(lambda array: array.astype(dtype), params)
     # Lookahead has two sets of parameters, and so two networks of offsets.
-    fresh = optimizer.init(map_networks(lambda _: params, gaps.params))
+    fresh = _fresh(optimizer, map_networks(lambda _: params, gaps.params))
     return carried(state, with_offsets(fresh, map_networks(lambda _: zeros, gaps)))
+
+
+def _fresh(optimizer: Any, params: Any) -> Any:
+    """`optimizer.init`. Most only fill arrays, which JAX would compile for each size."""
+    jaxpr, outline = jax.make_jaxpr(lambda: optimizer.init(params), return_shape=True)()
+    known: dict[Any, Any] = dict(zip(jaxpr.constvars, jaxpr.consts, strict=True))
+
+    def read(atom: Any) -> np.ndarray:
+        value = atom.val if isinstance(atom, Literal) else known[atom]
+        return np.asarray(value, atom.aval.dtype)
+
+    for equation in jaxpr.eqns:
+        if (
+            equation.primitive.name != "broadcast_in_dim"
+            or equation.invars[0].aval.shape
+        ):
+            return optimizer.init(params)
+        known[equation.outvars[0]] = np.full(
+            equation.params["shape"], read(equation.invars[0])
+        )
+    if not all(isinstance(atom.aval.dtype, np.dtype) for atom in jaxpr.outvars):
+        return optimizer.init(params)  # it has a random key
+    return jax.tree.structure(outline).unflatten(
+        jax.device_put([*map(read, jaxpr.outvars)])
+    )
 
 
 def carried(state: Any, fresh: Any) -> Any:

@@ -183,6 +183,11 @@ def protocol_of(optimizer: Any, params: Any, was_by_node: bool) -> Protocol:
     return replace(_found(cut), is_by_node=True)
 
 
+def formulas_of(optimizer: Any, params: Any) -> list[set[Hashable]]:
+    """Those of each leaf's update. They count the entries of any sum over an array."""
+    return _try(optimizer, params).formulas(params)
+
+
 def _attempt(optimizer: Any, params: Any) -> _Trial | Exception:
     try:
         return _try(optimizer, params)

@@ -151,11 +151,12 @@ def _handler(
 def launch(
     kernel: Kernel,
     target: Target,
-    needs: Needs,
+    needs: Needs | Array,
     operands: Mapping[str, Array | np.ndarray],
     results: Mapping[str, jax.ShapeDtypeStruct],
 ) -> dict[str, Array]:
-    operands = {"needs": needs.table(), **operands}
+    counts = needs.table() if isinstance(needs, Needs) else needs
+    operands = {"needs": counts, **operands}
     signatures = (
         tuple((name, np.dtype(a.dtype)) for name, a in own.items())
         for own in (operands, results)

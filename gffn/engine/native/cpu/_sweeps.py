@@ -56,6 +56,8 @@ class Walker:
     arguments: SegmentedArray
     baseline: Baseline | None = None
     channels: int = 1
+    launch: Callable[..., dict[str, Any]] = launch
+    """What is done with each kernel's call. A `Launch` keeps it for later."""
 
     def __post_init__(self) -> None:
         self.dtype, self.batch = np.dtype(self.x.dtype), self.x.shape[1]
@@ -121,12 +123,14 @@ class Walker:
         entries: Port,
         local: bool,
         gives_shares: bool = False,
+        at_totals: bool = False,
     ) -> tuple[dict[int, Array], Array]:
-        """Shares are for a walk that is all there is; see `Route.has_baseline`."""
+        """The last two are for a walk that is all there is; see `Route`."""
         walk, outer = self.walk, self._not_computed(entries.rows)
         sweep, operands = self._derivative(exits, seeds, local)
         sweep = sweep._replace(
-            gives_own=len(outer) < len(entries.rows), gives_outer=len(outer) > 0
+            gives_own=len(outer) < len(entries.rows) and not at_totals,
+            gives_outer=len(outer) > 0,
         )
         pulls = self._kept((wanted, sweep), lambda: tables.pulls(walk, wanted, sweep))
         operands |= tables.seed_tables(walk, np.append(exits.rows, pulls.pushed), outer)
@@ -203,13 +207,14 @@ class Walker:
         pulls: tables.Pulls | None = None,
     ) -> dict[str, Array]:
         walk, cpu, batch, dtype = self.walk, self.cpu, self.batch, self.dtype
-        turned = jnp.transpose if out.by_example else jnp.asarray
-        empty = {"results": jnp.zeros((len(out.rows), batch), dtype)}
+        shape = len(out.rows), batch
         if not batch or not (len(out.rows) or any(r.size for r in results.values())):
-            return empty | jax.tree.map(jnp.zeros_like, results)
+            empty = jax.tree.map(jnp.zeros_like, results)
+            return empty | {"results": jnp.zeros(shape, dtype)}
         if len(out.rows):
             operands["results rows"] = tables.port_table(walk, *out)
-            results["results"] = jax.eval_shape(turned, empty["results"])
+            own = shape[::-1] if out.by_example else shape
+            results["results"] = jax.ShapeDtypeStruct(own, dtype)
 
         target = Target(*cpu.target) if cpu.target else host()
         lanes = (cpu.vector_bytes or target.vector_bytes) // dtype.itemsize
@@ -243,7 +248,7 @@ class Walker:
         kernel = Kernel(write, collect, settings, _ports.source(dtype, tile, lanes))
         lines = (-(-n * dtype.itemsize // LINE) for n in (n_rows * tile, header.n_sums))
         needs = Needs(-(-batch // tile), work, *lines)
-        found = launch(kernel, target, needs, operands, results)
-        return found | (
-            {"results": turned(found["results"])} if len(out.rows) else empty
-        )
+        found = self.launch(kernel, target, needs, operands, results)
+        if not len(out.rows):
+            return found | {"results": jnp.zeros(shape, dtype)}
+        return found | ({"results": found["results"].T} if out.by_example else {})

@@ -1,0 +1,130 @@
+"""A kernel's call, with its tables as data in place of constants.
+
+A kernel takes every count from its tables, and never from an array's length. So all
+arrays may be padded, and one XLA program serves each walk that fits into them.
+"""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Self
+
+import equinox as eqx
+import jax
+import numpy as np
+from jaxtyping import Array
+
+from ....compiler.native import Cpu, Walk
+from ....graph import Indices
+from .._local import field_name
+from ._compile import Kernel, Target, launch
+from ._sweeps import Walker
+from ._threads import Needs
+
+
+@dataclass(frozen=True)
+class _Blank:
+    """Stands for an array or a residual that comes only with the call."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    is_kept: bool = False
+
+    @property
+    def T(self) -> _Blank:
+        return _Blank(self.shape[::-1], self.dtype)
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def read(self, rows: Indices) -> _Blank:
+        return _Blank((len(rows), *self.shape[1:]), self.dtype)
+
+    def set(self, rows: Indices, values: _Blank) -> None:
+        pass
+
+    def is_zero(self, rows: Indices) -> bool:
+        return not self.is_kept
+
+
+class Shapes(NamedTuple):
+    """All that a launch knows of the point."""
+
+    batch: int
+    dtype: np.dtype
+    has_arguments: bool = False
+    has_residuals: bool = False
+    has_dropout: bool = False
+
+
+class Launch(eqx.Module):
+    """Its operands and results are flat, and the last axis of each leaf may be padded."""
+
+    tables: dict[str, Any]
+    results: dict[str, Any]
+    """Arrays without rows, which have the results' lengths and dtypes."""
+    kernel: Kernel = eqx.field(static=True)
+    target: Target = eqx.field(static=True)
+    order: tuple[tuple[str, ...], tuple[str, ...]] = eqx.field(static=True)
+    """That of the operands and of the results, so that the kernel is a walker's own."""
+    fields: tuple[tuple[int, str, int], ...] = eqx.field(static=True)
+    """`Walk.columns`."""
+
+    @classmethod
+    def of(
+        cls,
+        walk: Walk,
+        cpu: Cpu,
+        shapes: Shapes,
+        sweep: Callable[[Walker, Callable[[int], Any]], object],
+    ) -> Self:
+        """What `sweep(walker, rows)` launches. `rows(n)` stands for its seeds."""
+        circuit, found = walk.circuit, []
+
+        def rows(count: int) -> Any:
+            return _Blank((count, shapes.batch), shapes.dtype, shapes.has_residuals)
+
+        def keep(
+            kernel: Kernel, target: Target, needs: Needs, operands: Any, results: Any
+        ) -> dict[str, Any]:
+            tables = {
+                name: own.ravel()
+                for name, own in operands.items()
+                if not isinstance(own, _Blank)
+            }
+            tables["needs"] = needs.table()
+            lengths = {k: np.empty((0, r.size), r.dtype) for k, r in results.items()}
+            order = (*operands,), (*results,)
+            found.append(cls(tables, lengths, kernel, target, order, (*walk.columns,)))
+            return {k: _Blank(r.shape, r.dtype) for k, r in results.items()}
+
+        columns: Any = [_Blank((own.size,), shapes.dtype) for own in circuit.columns]
+        scale = rows(int(np.count_nonzero(circuit.dropout)))
+        walker = Walker(
+            walk,
+            cpu,
+            columns,
+            rows(circuit.n_input_rows),
+            scale if shapes.has_dropout else None,
+            rows(circuit.n_rows + 1),
+            rows((circuit.n_rows + 1) * shapes.has_arguments),
+            launch=keep,
+        )
+        sweep(walker, rows)
+        return found[0]
+
+    @jax.jit
+    def __call__(
+        self, columns: list[Array], arrays: Mapping[str, Array | None]
+    ) -> tuple[dict[int, Array], dict[str, Array]]:
+        """The columns' cotangents, if any, and the other results. No padding is written."""
+        given = self.tables | {**arrays}
+        given |= {field_name("param", *own): columns[c] for *own, c in self.fields}
+        operands = {name: given[name] for name in self.order[0]}
+        results = {
+            name: jax.ShapeDtypeStruct(own.shape[1:], own.dtype)
+            for name in self.order[1]
+            for own in [self.results[name]]
+        }
+        found = launch(self.kernel, self.target, given["needs"], operands, results)
+        names = {c: field_name("bar", *own) for *own, c in self.fields}
+        return {c: found.pop(name) for c, name in names.items() if name in found}, found
