@@ -28,7 +28,13 @@ LAYERS += [([100, 500, 500, 10], 0.05), ([32, 128, 128, 4], 0.1)]
 
 
 def edits(options: argparse.Namespace) -> Iterator[Sequence]:
-    yield ["on 1,000 neurons", "edit, ms", "with `fit`", "with `carry_state` too", "most"]
+    yield [
+        "on 1,000 neurons",
+        "edit, ms",
+        "with `fit`",
+        "with `carry_state` too",
+        "most",
+    ]
     rng, last = np.random.default_rng(options.seed), INPUTS + NEURONS - 1
     edges = [
         (int(source), target)
@@ -75,9 +81,9 @@ class Sparse:
             (rng.normal(size=own.shape) * own / (len(own) * density) ** 0.5).astype("f")
             for own in self.masks
         ]
-        self.xs = rng.standard_normal((STEPS * self.batch, widths[0]), np.float32)
+        xs = rng.standard_normal((STEPS * self.batch, widths[0]), np.float32)
         teacher = rng.standard_normal((16, widths[-1]), np.float32)
-        self.ys = np.tanh(self.xs[:, :16] @ teacher / 4)
+        self.xs, self.ys = jnp.array(xs), jnp.tanh(xs[:, :16] @ teacher / 4)
 
     def with_gffn(self) -> Iterator[float]:
         """Each round's loss. Every absent edge between adjacent layers is a candidate."""
@@ -144,7 +150,7 @@ class Sparse:
         params = [(own, np.zeros(own.shape[1], "f")) for own in self.weights]
         mask = np.concatenate([own.ravel() for own in self.masks])
         state, gradient = OPTIMIZER.init(params), jax.jit(jax.grad(loss))
-        rng, (xs, ys) = np.random.default_rng(0), jax.device_put((self.xs, self.ys))
+        rng, xs, ys = np.random.default_rng(0), self.xs, self.ys
         k, batch = round(mask.sum() / 10), slice(self.batch)
         while True:
             order = rng.permutation(len(xs)).reshape(STEPS, -1)
@@ -152,7 +158,10 @@ class Sparse:
             present = np.flatnonzero(mask)
             mask[present[np.argpartition(abs(joined(params)[present]), k)[:k]]] = False
             params, (adam, rest) = masked(params, mask), state
-            state = adam._replace(mu=masked(adam.mu, mask), nu=masked(adam.nu, mask)), rest
+            state = (
+                adam._replace(mu=masked(adam.mu, mask), nu=masked(adam.nu, mask)),
+                rest,
+            )
             absent = np.flatnonzero(~mask)
             scores = joined(gradient(params, self.xs[batch], self.ys[batch]))[absent]
             mask[absent[np.argpartition(-abs(scores), k)[:k]]] = True

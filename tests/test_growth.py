@@ -44,7 +44,9 @@ def compilations():
 
 
 def edges_of(net):
-    return [(source, node) for node in net.nodes for source in net.graph.predecessors(node)]
+    return [
+        (source, node) for node in net.nodes for source in net.graph.predecessors(node)
+    ]
 
 
 def absent_from(net):
@@ -228,5 +230,8 @@ def test_paths_between_pairs_are_those_that_networkx_finds(net, monkeypatch):
     monkeypatch.setattr(_walks, "_MOST_BYTES", 1)
     graph, names = nx.DiGraph(edges_of(net)), net.graph.names
     starts, ends = np.indices((len(names),) * 2).reshape(2, -1)
-    expected = [nx.has_path(graph, names[s], names[e]) for s, e in zip(starts, ends, strict=True)]
+    expected = [
+        nx.has_path(graph, names[s], names[e])
+        for s, e in zip(starts, ends, strict=True)
+    ]
     assert net.graph.leads_to(starts, ends).tolist() == expected

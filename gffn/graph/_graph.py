@@ -210,7 +210,10 @@ class Graph:
 
     def indices(self, names: Name | Iterable[Name]) -> Indices:
         """The numbers of one name or of several."""
-        return np.fromiter(map(self.index, several(names)), np.int64)
+        found = self.find(own := several(names))
+        if (found < 0).any():
+            self.index(own[np.argmin(found)])  # says what is wrong
+        return found
 
     def find(self, names: Iterable[Name]) -> Indices:
         """The numbers of the names, and -1 for those it lacks."""

@@ -167,9 +167,15 @@ def _numbered(pairs: np.ndarray, weight: Any) -> EdgeList:
     check_limit("edges", len(pairs))
     mentions = pairs.ravel()
     if mentions.dtype.kind in "iu":
-        own, first, codes = np.unique(mentions, return_index=True, return_inverse=True)
+        if len(mentions) and 0 <= mentions.min() <= mentions.max() < len(mentions):
+            own, codes = np.arange(int(mentions.max()) + 1), mentions  # needs no sort
+        else:
+            own, codes = np.unique(mentions, return_inverse=True)
+        first = np.full(len(own), len(codes))
+        np.minimum.at(first, codes, np.arange(len(codes)))
         order = np.argsort(first)
-        names, codes = tuple(own[order].tolist()), np.argsort(order)[codes]
+        named = own[order[: np.count_nonzero(first < len(codes))]]
+        names, codes = tuple(named.tolist()), np.argsort(order)[codes]
     else:
         listed = mentions.tolist()
         # 1.0 and True equal 1 as keys, so the check of types must come first.

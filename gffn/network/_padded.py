@@ -16,6 +16,7 @@ from ..intake import at_least_float32
 from ..neurons import AbstractCopyable, evolve
 from ..parameters import FROZEN, Structure
 from ._evaluate import drawn_scale, scaled_inputs
+from ._inference import InferenceField
 from ._network import Network
 from ._node_arrays import map_networks
 
@@ -46,7 +47,7 @@ class Padded(AbstractCopyable):
     params: dict[str, Any]
     frozen: dict[str, Any]
     wiring: Any = None
-    inference: Any = None
+    inference: Any = InferenceField()
 
     def __call__(
         self, xs: Array, *, key: PRNGKeyArray | None = None

@@ -5,6 +5,7 @@ cotangent of that total times x, summed over the examples. Neither depends on th
 """
 
 from dataclasses import replace
+from functools import lru_cache
 from typing import Any
 
 import jax
@@ -16,9 +17,9 @@ from ..engine import backprop, route, values_and_totals
 from ..graph import Indices, check_limit, offsets, ranges
 from ..intake import as_edge_list
 from ..network import Network, point_of, values_at
-from ..parameters import family_of, jit_per_structure
+from ..parameters import family_of, jit_latest, jit_per_structure
 from ._examples import working_dtype
-from ._losses import Loss, mean_loss
+from ._losses import Loss, is_built_in, mean_loss
 from ._task import task_of
 
 type Rows = Float[np.ndarray, "rows batch"]
@@ -75,24 +76,31 @@ def edge_gradients(
     # The last chunk is filled up with examples that are then left out.
     chunks = np.minimum(np.arange(count + -count % size), count - 1).reshape(-1, size)
 
-    def inputs(rows: Indices) -> np.ndarray:
-        return np.asarray(examples.xs[rows], dtype)
+    @lru_cache(maxsize=1)
+    def at(chunk: int) -> tuple[np.ndarray, Rows]:
+        x = np.asarray(examples.xs[chunks[chunk]], dtype)
+        return x, values(x)
 
-    outputs = np.concatenate([values(inputs(own))[circuit.exits].T for own in chunks])
-    y_bar = np.asarray(
-        jax.grad(mean_loss, 1)(
-            task.loss, outputs[:count], examples.without_inputs(), task.output_weights
-        )
+    y = np.concatenate([at(chunk)[1][circuit.exits].T for chunk in range(len(chunks))])
+    # A user's loss may read a global that has changed since it was last traced.
+    gradient = _jitted_gradient if is_built_in(task.loss) else _gradient
+    arguments = y[:count], examples.without_inputs(), task.output_weights
+    y_bar, found = (
+        np.asarray(gradient(task.loss, *arguments)),
+        np.zeros(len(sources), dtype),
     )
-    found = np.zeros(len(sources), dtype)
-    for rows in chunks:
-        x, real = inputs(rows), slice(count - rows[0])
+    for chunk, rows in enumerate(chunks):
+        (x, own), real = at(chunk), slice(count - rows[0])
         bars = total_bars(x, y_bar[rows])
-        found += _products(values(x)[:, real], sources, bars[:, real], targets)
+        found += _products(own[:, real], sources, bars[:, real], targets)
     if len(found) == len(counts):
         return found
     starts = offsets(counts)[:-1]
     return np.where(counts > 1, np.hypot.reduceat(found, starts), found[starts])
+
+
+_gradient = jax.grad(mean_loss, 1)
+_jitted_gradient = jit_latest(_gradient)
 
 
 @jit_per_structure
@@ -129,16 +137,16 @@ def _unit_pairs(net: Network, edges: Any) -> tuple[Indices, Indices, Indices]:
             "all). Leave out the edges from a node to itself or to its ancestors."
         )
     # A node's own neuron is its first atom, whatever normalises it.
-    first = circuit.row[np.searchsorted(circuit.atoms.vertex_of, target)]
+    atoms = np.searchsorted(circuit.atoms.vertex_of, np.arange(len(graph.names)))
+    first, ports = circuit.row.take(atoms, mode="clip")[target], circuit.ports
+    if (blueprint.sizes[vertices] == 1).all():
+        return ports.values[ports.starts[:-1]][source], first, np.ones_like(first)
     widths = blueprint.sizes[source]
     counts = widths * blueprint.sizes[target]
     check_limit("connections between units", int(counts.sum()))
-    edge, starts = (
-        np.repeat(np.arange(len(counts)), counts),
-        circuit.ports.starts[source],
-    )
+    edge = np.repeat(np.arange(len(counts)), counts)
     unit, place = np.divmod(ranges(0, counts), widths[edge])
-    return circuit.ports.values[starts[edge] + place], first[edge] + unit, counts
+    return ports.values[ports.starts[source][edge] + place], first[edge] + unit, counts
 
 
 def _products(

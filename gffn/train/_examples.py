@@ -129,7 +129,7 @@ def require(holds: Any, values: Any, rule: str, start: int | None = None) -> Non
 def finite(array: Any, name: str, dtype: DTypeLike, start: int | None = None) -> Any:
     array = as_floats(array, name, dtype)
     rule = f"{name} must be finite (drop or fill in any NaN)"
-    require(abs(array) < np.inf, array, rule, start)
+    require((jnp if is_traced(array) else np).isfinite(array), array, rule, start)
     return array
 
 
