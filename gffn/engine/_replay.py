@@ -28,17 +28,24 @@ def roomy(length: int) -> int:
     return -(-wanted // step) * step
 
 
-def padded[Tree](tree: Tree, key: Hashable = None) -> Tree:
-    """With zeros at the end of each last axis.
+def padded[Columns, Tables](
+    columns: Columns, tables: Tables, key: Hashable
+) -> tuple[Columns, Tables]:
+    """Two trees, with zeros at the end of each last axis.
 
-    The lengths are those that a like tree got with this key, as long as these fit well.
-    Else each table would outgrow its own bucket at another edit.
+    An optimiser works on all of a column. But no one reads the end of a table, which can
+    grow severalfold as dead ends come to life, and so it gets far more room.
+
+    The lengths are those that like trees got with this key, as long as these fit well.
+    Else each array would outgrow its own bucket at another edit.
     """
-    leaves, outline = jax.tree.flatten(tree)
+    leaves, outline = jax.tree.flatten((columns, tables))
     key, lengths = (key, outline), np.array([leaf.shape[-1] for leaf in leaves])
-    fresh = np.array([*map(roomy, lengths.tolist())])
+    is_table = np.arange(len(leaves)) >= len(jax.tree.leaves(columns))
+    wanted = lengths + is_table * np.minimum(3 * lengths + 1024, 2**17)
+    fresh = np.array([*map(roomy, wanted.tolist())])
     for own, room in reversed([*_latest]):
-        if own == key and ((lengths <= room) & (room <= 2 * fresh)).all():
+        if own == key and ((lengths <= room) & (is_table | (room <= 2 * fresh))).all():
             break
     else:
         _latest.append((key, room := fresh))
@@ -52,9 +59,8 @@ def padded[Tree](tree: Tree, key: Hashable = None) -> Tree:
 
 
 def _native() -> Cpu | None:
-    own = default_device().native
-    is_on = isinstance(own, Cpu) and not jax.config.values["jax_disable_jit"]
-    return own if is_on and cpu.is_available() else None
+    own, is_eager = default_device().native, jax.config.values["jax_disable_jit"]
+    return own if own and not is_eager and cpu.is_available() else None
 
 
 def is_replayable(route: Route) -> bool:
@@ -154,7 +160,7 @@ def values_and_totals(
         Launch.of(walk, native, shapes, sweep)
         for walk, sweep in ((whole, forward), (live, backward))
     ]
-    launches, own = jax.device_put(padded((launches, [*columns])))
+    own, launches = jax.device_put(padded([*columns], launches, batch))
 
     def run(launch: Launch, rows: np.ndarray, **given: Any) -> np.ndarray:
         flat = np.asarray(launch(own, given)[1]["results"])

@@ -113,15 +113,16 @@ class Padding:
         plain = route(structure.blueprint)
         columns = tuple(dict.fromkeys(leaf.column for leaf in structure.trainable))
         trained, drops = replace(plain, columns=columns), bool(rates.any())
-        own = (
-            [{**net.params}, {**net.frozen}],
-            _places(structure),
-            {n: Replay.of(trained, n, dtype, drops) for n in training},
-            {n: Replay.of(plain, n, dtype, False) for n in scoring},
-        )
         for leaf in structure.leaves:
             net._array(leaf)  # checks its shape, which the kernels rely on
-        leaves, places, *replays = padded(own, key)
+        (leaves, places), replays = padded(
+            ([{**net.params}, {**net.frozen}], _places(structure)),
+            (
+                {n: Replay.of(trained, n, dtype, drops) for n in training},
+                {n: Replay.of(plain, n, dtype, False) for n in scoring},
+            ),
+            key,
+        )
         wiring = Wiring(
             _Sources(
                 tuple((leaf.leaf_group == FROZEN, leaf.name) for leaf in held)

@@ -61,7 +61,7 @@ class Launch(eqx.Module):
 
     tables: dict[str, Any]
     results: dict[str, Any]
-    """Arrays without rows, which have the results' lengths and dtypes."""
+    """Arrays without rows, as long as the results. A cotangent is as long as its column."""
     kernel: Kernel = eqx.field(static=True)
     target: Target = eqx.field(static=True)
     order: tuple[tuple[str, ...], tuple[str, ...]] = eqx.field(static=True)
@@ -92,7 +92,12 @@ class Launch(eqx.Module):
                 if not isinstance(own, _Blank)
             }
             tables["needs"] = needs.table()
-            lengths = {k: np.empty((0, r.size), r.dtype) for k, r in results.items()}
+            bars = {field_name("bar", body, field) for body, field, _ in walk.columns}
+            lengths = {
+                name: np.empty((0, own.size), own.dtype)
+                for name, own in results.items()
+                if name not in bars
+            }
             order = (*operands,), (*results,)
             found.append(cls(tables, lengths, kernel, target, order, (*walk.columns,)))
             return {k: _Blank(r.shape, r.dtype) for k, r in results.items()}
@@ -120,11 +125,11 @@ class Launch(eqx.Module):
         given = self.tables | {**arrays}
         given |= {field_name("param", *own): columns[c] for *own, c in self.fields}
         operands = {name: given[name] for name in self.order[0]}
+        bars = {field_name("bar", *own): c for *own, c in self.fields}
         results = {
-            name: jax.ShapeDtypeStruct(own.shape[1:], own.dtype)
+            name: jax.ShapeDtypeStruct(own.shape[-1:], own.dtype)
             for name in self.order[1]
-            for own in [self.results[name]]
+            for own in [columns[bars[name]] if name in bars else self.results[name]]
         }
         found = launch(self.kernel, self.target, given["needs"], operands, results)
-        names = {c: field_name("bar", *own) for *own, c in self.fields}
-        return {c: found.pop(name) for c, name in names.items() if name in found}, found
+        return {c: found.pop(name) for name, c in bars.items() if name in found}, found
