@@ -121,10 +121,11 @@ def fit[Model](
     if not isinstance(net, Population):
         check_same_columns(net, (xs, ys, weights), validation or ())
     options = {"class_weights": class_weights, "output_weights": output_weights}
+    population = net if isinstance(net, Population) else None
 
     def read(model: Any, member: int | None = None) -> tuple[Task, Examples | None]:
         def one(data: tuple[Any, ...], is_held_out: bool) -> Task:
-            own = of_member(net, member, data) if isinstance(net, Population) else data
+            own = data if population is None else of_member(population, member, data)
             return task_of(model, *own, loss=loss, is_held_out=is_held_out, **options)
 
         task = one((xs, ys, weights), False)

@@ -52,8 +52,10 @@ def is_by_member(population: Population, xs: Any) -> bool:
     if not eqx.is_array(xs):
         return False
     shapes = population.shared_inputs.input_shapes if population.shared_inputs else []
-    is_shaped = len(shapes) == 1 and xs.shape[-len(shapes[0]) :] == shapes[0]
-    return xs.ndim - (len(shapes[0]) if is_shaped else 1) == 2
+    shape = shapes[0] if len(shapes) == 1 else None
+    return (
+        xs.ndim - (len(shape) if shape and xs.shape[-len(shape) :] == shape else 1) == 2
+    )
 
 
 def of_member(population: Population, member: int | None, data: Sequence[Any]) -> Any:
