@@ -23,13 +23,18 @@ class Sizes(NamedTuple):
     levels: int
 
 
+_LEAST = 32, 128, 16, 32
+"""Of the maxima. The first generations of an evolution stay below them."""
+
+
 def _roomy(sizes: Sizes, n_members: int) -> Sizes:
     """Powers of two with room to grow. Maxima vary more than totals, and cost less."""
-    least = Sizes(8 * n_members, 16 * n_members, 32, 64, 8, 16)
-    wanted = [n + n // 4 for n in sizes[:2]] + [n + n // 2 for n in sizes[2:]]
-    return Sizes(
-        *(1 << (n - 1).bit_length() for n in map(max, wanted, least, strict=True))
-    )
+    own = [max(n + n // 2, least) for n, least in zip(sizes[2:], _LEAST, strict=True)]
+    totals = [
+        max(n + n // 4, one, least * n_members // 4)
+        for n, one, least in zip(sizes[:2], own, _LEAST, strict=False)
+    ]
+    return Sizes(*(1 << (n - 1).bit_length() for n in (*totals, *own)))
 
 
 @lru_cache(maxsize=1024)
@@ -78,8 +83,13 @@ class Capacity:
         return is_alike and own <= theirs and len(theirs) <= 2 * len(own)
 
     def for_one(self, sizes: Sizes) -> Capacity:
-        """That of a population of one of its members."""
-        return replace(self, n_members=1, sizes=_roomy(sizes, 1))
+        """That of a population of one, for some of its members.
+
+        It follows this one unless they are far smaller, and so changes as seldom.
+        """
+        pairs = zip(self.sizes[2:], _roomy(sizes, 1)[2:], strict=True)
+        most = [whole if whole <= 2 * own else own for whole, own in pairs]
+        return replace(self, n_members=1, sizes=Sizes(*most[:2], *most))
 
     def __getstate__(self) -> dict[str, object]:
         return {field.name: getattr(self, field.name) for field in fields(self)}
