@@ -216,16 +216,18 @@ def test_optax_and_noise_leave_the_graphs_alone():
     gc.collect()
     assert_close(population.params, expected)
     assert eqx.tree_equal(population.topologies.tables, tables)
-    noisy = jax.tree.map(lambda a: a + 0.1 * normal(0, *a.shape), population)
+    noisy = jax.tree.map(lambda a: a + normal(0, *a.shape), population)
     assert noisy[1].structure == structure
     assert_close(noisy(xs)[1], oracle_of(noisy[1])(noisy[1], xs))
     assert np.isnan(jax.tree.map(lambda a: a * 0.99, population)(xs)).all()
+    blend = jax.tree.map(lambda a, b: (a + b) / 2, population, generation(4))
+    assert np.isnan(blend(xs)).all()
 
 
 def test_native_code_stays_in_bounds_whatever_its_tables_hold():
     population, xs, rng = generation(0), normal(0, 8, 3), np.random.default_rng(0)
     expected, good = population(xs), np.asarray(population.topologies.tables.words)
-    gradient, canary = jax.jit(jax.grad(loss)), 2 * len(words.CANARY)
+    gradient, canary = jax.jit(jax.grad(loss)), len(words.CANARY)
     for most, share in [(words.LIMIT, 1), (words.LIMIT, 0.05), (70, 1), (70, 0.1)] * 25:
         bad = words.encoded(rng.integers(most, size=len(good) // 2))
         bad = np.where(np.repeat(rng.random(len(good) // 2) < share, 2), bad, good)

@@ -89,7 +89,7 @@ def test_a_large_member_gets_a_stack_of_its_own():
 def test_what_needs_a_network_goes_one_by_one():
     net = net_of(0)
     nets = [net, net.freeze(), net.with_flat_params(2 * net.flat_params())]
-    options = {"optimizer": gffn.LevenbergMarquardt(), "epochs": 3}
+    options = {"penalty": lambda net: (net.flat_params() ** 2).sum(), "epochs": 3}
     result = gffn.fit(Population(nets), XS, YS, **options)
     check_as_alone(result, 2, gffn.fit(nets[2], XS, YS, **options))
     assert eqx.tree_equal(result.net[1], nets[1])

@@ -177,8 +177,10 @@ def _tiled(call: Call, device: Device, operands: Operands) -> Bundle:
 def _sweep(call: Call, device: Device, operands: Operands) -> Bundle:
     if isinstance(call.route, members.MemberRoute):
         point, linear = operands
-        own = linear[:2] if linear else ()
-        return Bundle(*members.sweep(call.route, call.sweep, device, point, *own))
+        dots, seeds, _ = linear or ((), None, ())
+        return Bundle(
+            *members.sweep(call.route, call.sweep, device, point, dots, seeds)
+        )
     # The channels of jets join the batch: apart for XLA alone, and else side by side.
     channels, batch = call.route.channels, len(operands.point.x)
     order = (2, 1, 0) if device.native is None else (2, 0, 1)

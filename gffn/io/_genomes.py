@@ -65,7 +65,7 @@ class _Genes:
         members = np.repeat(np.arange(len(links)), [*map(len, links)])
         self.link_member = members[np.array(enabled, bool)]
 
-    def refuse(self, member: int, message: str) -> None:
+    def refuse(self, member: int | np.integer, message: str) -> None:
         with blaming_member(self.labels[member]):
             raise ValueError(message)
 

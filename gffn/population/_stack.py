@@ -26,7 +26,7 @@ class Stack:
             if name in roster.origins:
                 own = self._taken(name, roster.origins[name]) - 2 * first[:, None]
                 origins[name] = words.encoded(own * is_used)
-        stamp = np.zeros((len(members), STAMP), words.DTYPE)
+        stamp = np.full((len(members), STAMP), words.LOUD, words.DTYPE)
         params, frozen, own_tables = jax.device_put(
             (
                 {name: self._taken(name, own) for name, own in params.items()},

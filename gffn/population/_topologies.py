@@ -19,10 +19,8 @@ from ..compiler.members import Capacity, words
 from ..intake import is_traced
 from ._roster import Roster
 
-_LOUD = 768.0
-"""The magnitude of a stamp's entries, which no step of an optimiser changes."""
 STAMP = 129
-"""Their number."""
+"""The length of a stamp."""
 
 
 class Tables(NamedTuple):
@@ -35,7 +33,7 @@ class Tables(NamedTuple):
     def of(roster: Roster) -> Tables:
         bits = np.insert(np.unpackbits(np.frombuffer(roster.stamp, np.uint8)), 0, 1)
         origins = {name: words.encoded(own) for name, own in roster.origins.items()}
-        stamp = np.where(bits, _LOUD, -_LOUD).astype(words.DTYPE)
+        stamp = np.where(bits, words.LOUD, -words.LOUD).astype(words.DTYPE)
         own = roster.union.tables.encoded(roster.capacity)
         return jax.device_put(Tables(own, origins, stamp))
 
@@ -58,7 +56,7 @@ class _Static:
         found = Roster.find(
             self.capacity, np.packbits((signs[1:] > 0) == (signs[0] > 0)).tobytes()
         )
-        return found or (None if (abs(signs) == _LOUD).all() else self.roster)
+        return found or (None if (abs(signs) == words.LOUD).all() else self.roster)
 
 
 @jax.tree_util.register_pytree_with_keys_class

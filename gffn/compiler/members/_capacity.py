@@ -31,7 +31,7 @@ def _roomy(sizes: Sizes, n_members: int) -> Sizes:
     """Powers of two with room to grow. Maxima vary more than totals, and cost less."""
     own = [max(n + n // 2, least) for n, least in zip(sizes[2:], _LEAST, strict=True)]
     totals = [
-        max(n + n // 4, one, least * n_members // 4)
+        max(n + n // 4, one, least * n_members // 8)
         for n, one, least in zip(sizes[:2], own, _LEAST, strict=False)
     ]
     return Sizes(*(1 << (n - 1).bit_length() for n in (*totals, *own)))

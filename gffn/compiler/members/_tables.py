@@ -36,11 +36,9 @@ class MemberTables:
         tables = self.first_units, self.live_units, self.exits.ravel()
         tables += self.sources.starts, self.kinds, self.levels, self.sources.values
         numbers = np.zeros(sum(words.lengths(capacity)), np.int32)
-        for start, own in zip(
-            words.starts(capacity), (words.CANARY, *tables), strict=True
-        ):
+        for start, own in zip(words.starts(capacity)[1:], tables, strict=True):
             numbers[start : start + len(own)] = own
-        return words.encoded(numbers)
+        return words.with_canary(numbers)
 
     def apart(self, members: Indices, whole: Capacity) -> tuple[Capacity, np.ndarray]:
         """Some members as populations of one: their capacity, and a row of words each."""
@@ -61,7 +59,7 @@ class MemberTables:
 
         ends = padded(self.sources.starts, first, counts + 1, lengths.first_edges)
         sections = words.Sections(
-            canary=np.tile(words.CANARY, (len(members), 1)),
+            canary=np.zeros((len(members), lengths.canary), int),
             first_units=counts[:, None] * np.arange(2),
             live_units=self.live_units[members, None],
             exits=self.exits[members],
@@ -70,7 +68,7 @@ class MemberTables:
             levels=padded(self.levels, first, counts, lengths.levels),
             sources=padded(self.sources.values, first_edges, n_edges, lengths.sources),
         )
-        return capacity, words.encoded(np.concatenate(sections, 1, dtype=np.int32))
+        return capacity, words.with_canary(np.concatenate(sections, 1, dtype=np.int32))
 
     def entries(self, capacity: Capacity, column: int) -> Indices:
         """Where each member's part of a column starts, and then where the last ends."""

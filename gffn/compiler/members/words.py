@@ -3,8 +3,10 @@
 They must be a leaf, or each generation would be traced anew, and `jax.grad` refuses a
 leaf of integers. But whatever is done to all floats of a model is then done to them too.
 So each integer is a *word* of two bfloat16s, which hold 12 of its bits each and are at
-least 512. Rounding then undoes any step below 1, and any decay below a part in 512.
-Coarser changes are seen in the *canary*, whose floats are the first to give way.
+least 2^16. Rounding then undoes any ordinary step, and any decay below a part in 512.
+
+Coarser changes show in the *canary*. It has every mantissa, so no scaling changes a table
+and spares it, and it is smaller than the tables, so noise reaches it long before them.
 """
 
 from typing import Any, NamedTuple
@@ -19,9 +21,12 @@ DTYPE = np.dtype(jnp.bfloat16)
 HALF = 12
 LIMIT = 1 << 2 * HALF
 _MASK = (1 << HALF) - 1
-_LEAST = 0x4400
-"""The bits of 512."""
-CANARY = np.tile([0, LIMIT - 1], 8)
+_LEAST = 0x4780
+"""The bits of 2^16."""
+CANARY = np.append(32.0 * np.arange(128, 256), [2.0**47, 2.0**47]).astype(DTYPE)
+"""Its last floats overflow in any type in which a table would."""
+LOUD = 6144.0
+"""The magnitude of a stamp's entries, which is as steady."""
 SPILL = 16
 """The words past its end that a vector may read of a table."""
 
@@ -51,7 +56,9 @@ class Sections(NamedTuple):
 def lengths(capacity: Capacity) -> Sections:
     members, (units, edges, *_) = capacity.n_members, capacity.sizes
     by_member = members + 1, members, members * capacity.n_outputs
-    return Sections(len(CANARY), *by_member, units + 1, units, units, edges + SPILL)
+    return Sections(
+        len(CANARY) // 2, *by_member, units + 1, units, units, edges + SPILL
+    )
 
 
 def starts(capacity: Capacity) -> Sections:
@@ -65,6 +72,13 @@ def encoded(numbers: np.ndarray) -> np.ndarray:
     bits += numbers
     bits += _LEAST << 16 | _LEAST
     return bits.view(DTYPE)
+
+
+def with_canary(numbers: np.ndarray) -> np.ndarray:
+    """All sections, encoded."""
+    floats = encoded(numbers)
+    floats[..., : len(CANARY)] = CANARY
+    return floats
 
 
 def decoded[Bits](bits: Bits) -> Bits:

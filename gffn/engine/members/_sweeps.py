@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jaxtyping import Array, Float
 
 from ...compiler import DEVICES, Device
@@ -11,7 +12,7 @@ from ...compiler.members import words
 from .._sweeps import Point
 from ._cpu import NativeSweeps
 from ._route import MemberRoute, Members
-from ._xla import XlaSweeps, decoded
+from ._xla import XlaSweeps
 
 _FAINT = 2.0**-60
 """Too small to count in a gradient's norm."""
@@ -56,8 +57,10 @@ def sweep(
     elif rows.ndim == 3:
         rows = rows.swapaxes(0, 1).reshape(batch, rows.shape[0] * rows.shape[2])
 
-    canary = decoded(tables[: 2 * len(words.CANARY)])
-    is_intact = (canary == words.CANARY.astype(np.int32)).all()
+    # A blend of two generations spares the canary, but not the stamp.
+    canary = lax.bitcast_convert_type(tables[: len(words.CANARY)], jnp.int16)
+    is_intact = (canary == words.CANARY.view(np.int16)).all()
+    is_intact &= (abs(abs(stamp) - words.LOUD) < 8).all()
     *found, rows = (jnp.where(is_intact, a, jnp.nan) for a in (*bars.values(), rows))
     if name == "backprop" and len(own) < len(route.columns):
         # No derivative, but the way in which a gradient learns whose it is.

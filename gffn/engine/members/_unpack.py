@@ -7,7 +7,7 @@ the capacity here, before it becomes part of an address.
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -23,17 +23,17 @@ from ..native.cpu._compile import Job
 class Frame(NamedTuple):
     """A kernel's operand of that name, so that its code serves every capacity."""
 
-    batch: int
-    n_members: int
-    n_inputs: int
-    n_outputs: int
-    is_shared: int
-    units: int
-    edges: int
-    member_units: int
-    member_edges: int
-    fan_in: int
-    unpacked: int
+    batch: Any
+    n_members: Any
+    n_inputs: Any
+    n_outputs: Any
+    is_shared: Any
+    units: Any
+    edges: Any
+    member_units: Any
+    member_edges: Any
+    fan_in: Any
+    unpacked: Any
     """The 32-bit words of scratch memory before those that hold the unpacked tables."""
 
 
@@ -61,7 +61,7 @@ class _Member:
     def __init__(self, job: Job, settings: Settings):
         self.job, self.code, self.settings = job, job.code, settings
         frame, starts = job.buffers["frame"], job.buffers["sections"]
-        self.frame = Frame(*(frame[i] for i in range(len(Frame._fields))))  # pyright: ignore
+        self.frame = Frame(*(frame[i] for i in range(len(Frame._fields))))
         whole = job.code.at(job.buffers["words"].address, np.int32)
         self.tables = words.Sections(
             *(whole + starts[i] for i in range(len(words.Sections._fields)))
