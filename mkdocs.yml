@@ -8,6 +8,7 @@ nav:
   - Splines: splines.md
   - Derivatives and costs: derivatives.md
   - Training: training.md
+  - Biological models: biology.md
   - Populations: populations.md
   - Files: files.md
   - Pictures: pictures.md

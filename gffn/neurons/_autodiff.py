@@ -23,7 +23,7 @@ def _check_is_pure(module: Callable) -> None:
         if isinstance(part, eqx.nn.StateIndex):
             raise ValueError(
                 "A neuron has no state, but the module has a stateful layer, such as "
-                "`BatchNorm`. Use one without, such as `LayerNorm` or `GroupNorm`."
+                "`BatchNorm`. Use `net.with_batch_norm`, or one without, such as `LayerNorm`."
             )
         if isinstance(part, eqx.nn.Dropout) and part.p and not part.inference:
             raise ValueError(
