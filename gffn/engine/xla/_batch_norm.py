@@ -4,6 +4,8 @@ Over n examples, d mean / dx = 1 / n and d variance / dx = 2 (x - mean) / n. The
 joins these to the neuron's own partial derivatives by its two statistics.
 """
 
+from typing import Any
+
 from jaxtyping import Array, Float
 
 from ...neurons import BatchNorm, evolve
@@ -19,7 +21,9 @@ class OnBatch:
 
     def __init__(self, neuron: BatchNorm, params: dict[str, Array], x: Array):
         mean, variance = moments(x)
-        self.neuron = evolve(neuron, **params | {"mean": mean, "variance": variance})
+        self.neuron: Any = evolve(
+            neuron, **params | {"mean": mean, "variance": variance}
+        )
         self.x, self.centred = x, x - mean
 
     def total(self) -> Array:

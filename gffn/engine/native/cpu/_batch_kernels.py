@@ -4,7 +4,7 @@ A normalising unit needs all examples of its source. So here a unit takes the wh
 before the next starts, and the threads share out the atoms of a level.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import partial
 from itertools import batched
 
@@ -20,8 +20,8 @@ from ._compile import Job
 from ._kernels import Edges
 from ._tile import prefetch
 
-_REBUILT = frozendict(values=0, arguments=1)
-"""The rows of scratch memory in which back-propagation has a normalising unit's own."""
+_REBUILT = "values", "arguments"
+"""What back-propagation works out again for a normalising unit, in scratch memory."""
 
 
 class _Forward(Walk):
@@ -75,7 +75,7 @@ class _Forward(Walk):
     def _normalise(self, body: int, unit: Unit, edges: Edges) -> None:
         params, source = self.norm_params(body, edges), edges.sources[0]
         self.record("found", body, edges.first_place, NORM_STARTS, params)
-        with self.parts(arguments=0) as part:
+        with self.parts(in_scratch=["arguments"]) as part:
             (total,) = self.bodies[body].term(part.values[source], *params)
             part.local.rows = {
                 **part.local.rows,
@@ -133,7 +133,7 @@ class _Backprop(Walk):
         if self._is_wanted(body):
             self.in_blocks(body, first, stop, partial(self._block, body))
 
-    def _unit(self, body: int, unit: Unit, **rows_in_scratch: int) -> None:
+    def _unit(self, body: int, unit: Unit, in_scratch: Sequence[str] = ()) -> None:
         """Leaves the cotangent of the unit's total in its slot, with 0 for repeats."""
         fields, slot = self.bodies[body].unit_fields, self.buffers["slot_of"][unit.row]
 
@@ -143,7 +143,7 @@ class _Backprop(Walk):
             part.bars[slot], *own = (part.tile.new_only(z_bar * by) for by in partials)
             return own
 
-        bars = self.sums(terms, len(fields), **rows_in_scratch)
+        bars = self.sums(terms, len(fields), in_scratch)
         self.record("bar", body, unit.place, fields, bars)
 
     def _block(self, body: int, first: Value, count: int) -> None:
@@ -163,7 +163,7 @@ class _Backprop(Walk):
         source: Value,
         readers: list[tuple[Value, Value]],
         upcoming: Value | None = None,
-        **rows_in_scratch: int,
+        in_scratch: Sequence[str] = (),
     ) -> None:
         """The cotangents of edges from one source, given by their slots and places."""
         fields = self.bodies[body].edge_fields
@@ -178,7 +178,7 @@ class _Backprop(Walk):
                 for by in part.local.term_partials(body, place, x)[1:]
             ]
 
-        bars = self.sums(terms, len(readers) * len(fields), **rows_in_scratch)
+        bars = self.sums(terms, len(readers) * len(fields), in_scratch)
         for (_, place), own in zip(
             readers, batched(bars, len(fields), strict=True), strict=True
         ):
@@ -188,16 +188,16 @@ class _Backprop(Walk):
         """Through the term and both statistics; `engine/xla/_batch_norm.py` derives it."""
         rules, source = self.bodies[body], edges.sources[0]
         params = self.norm_params(body, edges)
-        with self.parts(**_REBUILT) as part:
+        with self.parts(in_scratch=_REBUILT) as part:
             for rows in part.values, part.bars:  # those of the next atom, most likely
                 prefetch(
                     rows.at(source), -size.astype(np.int64) * rows.stride, rows.lanes
                 )
             part.local.finish_forward(unit, *rules.term(part.values[source], *params))
-        self._unit(body, unit, **_REBUILT)
+        self._unit(body, unit, in_scratch=_REBUILT)
         for other, slot, place in self._readers(unit.row):
             if self._is_wanted(other):
-                self._edges(other, unit.row, [(slot, place)], **_REBUILT)
+                self._edges(other, unit.row, [(slot, place)], in_scratch=_REBUILT)
 
         def products(part: Part) -> list[Value]:
             partials = rules.term_partials(part.values[source], *params)

@@ -1,7 +1,7 @@
 """What the kernels of `on_batch` share: a task's memory, and loops over the whole batch."""
 
 import mmap
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -111,8 +111,13 @@ class Walk:
                 call_named(self.code, "madvise", first, stop - first, advice)
 
     @contextmanager
-    def parts(self, task: Task | None = None, **rows_in_scratch: int) -> Iterator[Part]:
-        """A loop over the task's tiles, or over all."""
+    def parts(
+        self, task: Task | None = None, in_scratch: Sequence[str] = ()
+    ) -> Iterator[Part]:
+        """A loop over the task's tiles, or over all.
+
+        The rules find one unit's rows of the arrays `in_scratch` in the thread's own memory.
+        """
         code, size, buffers = self.code, self.settings.tile, self.buffers
         first, stop = (task.first, task.stop) if task else (0, self.n_tiles)
         with code.loop(first, stop) as number:
@@ -131,9 +136,11 @@ class Walk:
             )
             values = shares["values"]
             rows: dict[str, Rows] = {**shares}
-            for name in filter(rows.__contains__, rows_in_scratch):
-                own = scratch.at(code.value(rows_in_scratch[name]))
-                rows[name] = Share(own, padded.full(0), size)
+            for row, name in enumerate(in_scratch):
+                if name in rows:
+                    rows[name] = Share(
+                        scratch.at(code.value(row)), padded.full(0), size
+                    )
             if "scale" in rows:
                 rows["scale"] = Indirect(rows["scale"], buffers["scale_of"])
             local = Local(code, self.settings.rules, buffers, rows, self.zero)
@@ -183,13 +190,16 @@ class Walk:
             emit(number, 1)
 
     def sums(
-        self, terms: Callable[[Part], list[Value]], count: int, **rows_in_scratch: int
+        self,
+        terms: Callable[[Part], list[Value]],
+        count: int,
+        in_scratch: Sequence[str] = (),
     ) -> list[Value]:
         """Over the batch. Several registers keep the additions from waiting for each other."""
         settings = self.settings
         width = min(settings.tile, settings.lanes * (4 if count == 1 else 1))
         totals = [Variable(self.zero[0].spread(width)) for _ in range(count)]
-        with self.parts(**rows_in_scratch) as part:
+        with self.parts(in_scratch=in_scratch) as part:
             for total, term in zip(totals, terms(part), strict=True):
                 total.value += fold(term.spread(settings.tile), width)
         return [lane_sum(total.value) for total in totals]

@@ -9,8 +9,8 @@ in order. So the bits do not depend on timing.
 """
 
 import ctypes
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import numpy as np
 from llvmlite import ir
@@ -36,9 +36,9 @@ class Needs(NamedTuple):
     """The lines that each part needs, for cotangents."""
     members: int = 1
     """Those of a population, which share each operand and result."""
-    awaits: Sequence[int] = ()
-    """If given, each "tile" is a part that starts once so many have ended, and the parts
-    share one member's `sums`.
+    awaits: Any = ()
+    """A count for each "tile", which is then a part that starts once so many have ended.
+    The parts share one member's `sums`.
     """
 
     def table(self) -> np.ndarray:
