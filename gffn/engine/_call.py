@@ -127,7 +127,7 @@ def _sharded(call: Call, device: Device, operands: Operands, n_shards: int) -> B
     return results._replace(columns=[bars.sum(0) for bars in results.columns])
 
 
-def tiles(call: Call, device: Device, batch: int) -> tuple[int, int]:
+def tiles(call: Call, device: Device, batch: Any) -> tuple[Any, int]:
     """How many tiles a batch takes, and of how many examples.
 
     The sweeps need a known batch. One that `jax.export` leaves symbolic goes in tiles of

@@ -17,7 +17,9 @@ def check_results(
     """Raises the error that the options ask for. `run` sweeps the same operands again."""
     for what, is_invalid in ("nan", np.isnan), ("inf", np.isinf):
         is_wanted = getattr(jax.config, f"jax_debug_{what}s")
-        if is_wanted and any(is_invalid(result).any() for result in results):
+        if is_wanted and any(
+            is_invalid(np.asarray(result)).any() for result in results
+        ):
             raise FloatingPointError(
                 f"invalid value ({what}) encountered in {_place(call, run, is_invalid)}"
             )

@@ -139,12 +139,14 @@ class NativeSweeps:
         staged = (STAGED + n_fields * (sizes.fan_in + 1) + words.SPILL) * is_backprop
         room, length = self._room(sweep, -(-staged * lanes // tile))
         unpacked = length * tile * dtype.itemsize // 4
-        frame = _unpack.Frame(batch, *capacity.shape, x.ndim == 2, *sizes[:5], unpacked)
+        bounds = _unpack.Bounds(
+            batch, *capacity.shape, x.ndim == 2, *sizes[:5], unpacked
+        )
 
         rows = np.arange(n_rows, dtype=np.int32)
         operands |= self._inputs("inputs", x) | {
             "words": tables,
-            "frame": checked("counts", frame, np.inf),
+            "bounds": checked("counts", bounds, np.inf),
             "sections": checked("sections", words.starts(capacity), np.inf),
             "room": room,
         }

@@ -20,7 +20,7 @@ from ..native.cpu import _kernels as kernels
 from ..native.cpu._compile import Job
 
 
-class Frame(NamedTuple):
+class Bounds(NamedTuple):
     """A kernel's operand of that name, so that its code serves every capacity."""
 
     batch: Any
@@ -60,24 +60,26 @@ def n_unpacked(capacity: Capacity) -> int:
 class _Member:
     def __init__(self, job: Job, settings: Settings):
         self.job, self.code, self.settings = job, job.code, settings
-        frame, starts = job.buffers["frame"], job.buffers["sections"]
-        self.frame = Frame(*(frame[i] for i in range(len(Frame._fields))))
+        bounds, starts = job.buffers["bounds"], job.buffers["sections"]
+        self.bounds = Bounds(*(bounds[i] for i in range(len(Bounds._fields))))
         whole = job.code.at(job.buffers["words"].address, np.int32)
         self.tables = words.Sections(
             *(whole + starts[i] for i in range(len(words.Sections._fields)))
         )
         self.first_unit, self.first_edge = self.start(job.member)
         live = words.decoded(self.tables.live_units[job.member])
-        room = at_most(self.frame.units - self.first_unit, self.frame.member_units)
+        room = at_most(self.bounds.units - self.first_unit, self.bounds.member_units)
         self.n_units = at_most(live, room)
-        room = at_most(self.frame.edges - self.first_edge, self.frame.member_edges)
+        room = at_most(self.bounds.edges - self.first_edge, self.bounds.member_edges)
         self.n_edges = self._edges_before(self.n_units, room)
 
     def start(self, member: Value) -> tuple[Value, Value]:
         """Where its units and its edges begin."""
-        unit = at_most(words.decoded(self.tables.first_units[member]), self.frame.units)
+        unit = at_most(
+            words.decoded(self.tables.first_units[member]), self.bounds.units
+        )
         edge = words.decoded(self.tables.first_edges[unit])
-        return unit, at_most(edge, self.frame.edges)
+        return unit, at_most(edge, self.bounds.edges)
 
     def _edges_before(self, unit: Value, most: Value) -> Value:
         own = words.decoded(self.tables.first_edges[self.first_unit + unit])
@@ -90,11 +92,11 @@ class _Member:
         with self.code.loop(0, self.n_units) as done:
             number = self.n_units - 1 - done
             start = self._edges_before(number, stop.value)
-            start = at_least(start, stop.value - self.frame.fan_in)
+            start = at_least(start, stop.value - self.bounds.fan_in)
             place = self.first_unit + number
             body, transfer = words.halves(words.decoded(self.tables.kinds[place]))
             body = at_most(body, len(rules.bodies) - 1)
-            row = number + self.frame.n_inputs
+            row = number + self.bounds.n_inputs
             yield number, Unit(row, body, transfer, place, stop.value - start), start
             stop.value = start
 
@@ -117,26 +119,26 @@ class _Member:
         return self.n_units * by_unit + self.n_edges * by_edge + words.SPILL
 
     def _row(self, word: Value) -> Value:
-        last = self.n_units + (self.frame.n_inputs - 1)
+        last = self.n_units + (self.bounds.n_inputs - 1)
         return at_most(words.decoded(word), at_least(last, 0))
 
     def unpacked(self, scratch: Value) -> dict[str, Buffer]:
-        code, frame = self.code, self.frame
-        header = code.at(scratch, np.int32) + frame.unpacked
+        code, bounds = self.code, self.bounds
+        header = code.at(scratch, np.int32) + bounds.unpacked
         exits = header + len(Header._fields)
-        units = exits + (frame.n_outputs + _PORT)
+        units = exits + (bounds.n_outputs + _PORT)
         sources = units + self.n_units * _RECORD
-        stop_row, most = self.n_units + frame.n_inputs, frame.member_units
-        own = Header(frame.batch, frame.n_inputs, stop_row, 0, self.n_units, stop_row)
+        stop_row, most = self.n_units + bounds.n_inputs, bounds.member_units
+        own = Header(bounds.batch, bounds.n_inputs, stop_row, 0, self.n_units, stop_row)
         own = own._replace(first_visit=most - self.n_units, n_sums=self.n_sums())
         for i, entry in enumerate(
             own._replace(first_outer_visit=most, stop_visit=most)
         ):
             header[i] = entry
 
-        exits[0], exits[1] = frame.n_outputs, at_most(frame.n_outputs - 1, 1)
-        given = self.tables.exits + self.job.member * frame.n_outputs.astype(np.int64)
-        with code.loop(0, frame.n_outputs) as i:
+        exits[0], exits[1] = bounds.n_outputs, at_most(bounds.n_outputs - 1, 1)
+        given = self.tables.exits + self.job.member * bounds.n_outputs.astype(np.int64)
+        with code.loop(0, bounds.n_outputs) as i:
             exits[i + _PORT] = self._row(given[i])
         with self.units() as (number, unit, start):
             for i, entry in enumerate([*unit, start, self.first_edge + start]):
@@ -149,17 +151,17 @@ class _Member:
 
 def run(job: Job, part: Value, scratch: Value, sums: Value, settings: Settings) -> None:
     member, is_backprop = _Member(job, settings), settings.write is kernels.backprop
-    buffers, frame = job.buffers | member.unpacked(scratch), member.frame
+    buffers, bounds = job.buffers | member.unpacked(scratch), member.bounds
 
     def own(array: str, width: Value) -> None:
         if array in buffers:
-            first = job.member * width.astype(np.int64) * frame.batch.astype(np.int64)
+            first = job.member * width.astype(np.int64) * bounds.batch.astype(np.int64)
             buffers[array] += first
 
-    inputs = where(frame.is_shared > 0, 0, frame.n_inputs)
+    inputs = where(bounds.is_shared > 0, 0, bounds.n_inputs)
     own("inputs", inputs)
-    own("seeds", frame.n_outputs if is_backprop else inputs)
-    own("results", frame.n_inputs if is_backprop else frame.n_outputs)
+    own("seeds", bounds.n_outputs if is_backprop else inputs)
+    own("results", bounds.n_inputs if is_backprop else bounds.n_outputs)
     buffers["seeds rows" if is_backprop else "results rows"] = buffers["exits"]
     for body, fields in enumerate(settings.columns):
         for field, column in fields:
@@ -173,8 +175,8 @@ def collect(job: Job, sums: Value, stride: Value, settings: Settings) -> None:
     """Hands out the sums in the order of their staging, after zeros for the unused."""
     member, code = _Member(job, settings), job.code
     total = kernels.added_parts(job, sums, stride, member.n_sums(), settings.walk)
-    is_last = (job.member + 1).equals(member.frame.n_members.astype(np.int64))
-    ends = member.start(job.member + 1), (member.frame.units, member.frame.edges)
+    is_last = (job.member + 1).equals(member.bounds.n_members.astype(np.int64))
+    ends = member.start(job.member + 1), (member.bounds.units, member.bounds.edges)
     for column in sorted({c for fields in settings.columns for _, c in fields}):
         if bars := job.buffers.get(f"bar {column}"):
             scope = column in settings.edge_columns

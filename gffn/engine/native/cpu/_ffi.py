@@ -20,35 +20,31 @@ STRUCTS: dict[str, Any] = {}
 """By their names after `XLA_FFI_`, each as far as its last field that is used."""
 
 
-def _declare(name: str, /, *, extensible: bool = True, **fields: Any) -> Any:
-    head = (
-        {"struct_size": c_size_t} | {"extension_start": c_void_p} if extensible else {}
-    )
-    STRUCTS[name] = type(
-        name, (ctypes.Structure,), {"_fields_": [*(head | fields).items()]}
-    )
+def _struct(name: str, /, **fields: Any) -> Any:
+    STRUCTS[name] = type(name, (ctypes.Structure,), {"_fields_": [*fields.items()]})
     return STRUCTS[name]
 
 
+def _declare(name: str, /, **fields: Any) -> Any:
+    """With the head that most of them have."""
+    return _struct(name, struct_size=c_size_t, extension_start=c_void_p, **fields)
+
+
 _version = _declare("Api_Version", major_version=c_int32, minor_version=c_int32)
-_declare(
+_struct(
     "Metadata",
-    extensible=False,
     struct_size=c_size_t,
     api_version=_version,
     traits=c_int32,
     state_type_id=c_int64,
 )
-_extension = _declare(
+_extension = _struct(
     "InternalExtension",
-    extensible=False,
     struct_size=c_size_t,
     type=c_int32,
     next=c_void_p,
 )
-_declare(
-    "Metadata_Extension", extensible=False, extension_base=_extension, metadata=c_void_p
-)
+_struct("Metadata_Extension", extension_base=_extension, metadata=c_void_p)
 _declare("Buffer", dtype=c_int32, data=c_void_p, rank=c_int64, dims=c_void_p)
 _declare(
     "CallFrame",

@@ -108,14 +108,9 @@ class _Walk:
         with self.code.loop(self.header.first_unit, self.header.stop_unit) as number:
             yield self.unit(number)
 
-    def by_body(self, unit: Unit, emit: Callable[[int], Value | None]) -> Value | None:
-        def listed(body: int) -> list[Value]:
-            return [] if (result := emit(body)) is None else [result]
-
+    def by_body(self, unit: Unit, emit: Callable[[int], list[Value]]) -> list[Value]:
         bodies = range(len(self.settings.rules.bodies))
-        return next(
-            iter(self.code.choose(unit.body, bodies, listed, self.tile.size)), None
-        )
+        return self.code.choose(unit.body, bodies, emit, self.tile.size)
 
     def terms(self, local: Local, body: int, edges: Edges) -> Callable[[Value], Value]:
         values = self.room.values
@@ -133,7 +128,7 @@ class _Walk:
             name = local.rules.bodies[body].reduction
             return self.slots.reduce(name, self.terms(local, body, edges), unit.fan_in)
 
-        local.finish_forward(unit, self.by_body(unit, total))
+        local.finish_forward(unit, *self.by_body(unit, lambda body: [total(body)]))
 
     def recall(self, direction: int, reads_sources: bool) -> None:
         """Makes the residuals available to a derivative sweep."""
@@ -210,7 +205,9 @@ def direct(
                     )
                 return joined("sum", term_dot, unit.fan_in, walk.zero)
 
-            local.finish_direct(unit, walk.by_body(unit, total_dot))
+            local.finish_direct(
+                unit, *walk.by_body(unit, lambda body: [total_dot(body)])
+            )
         walk.move("give", "results", room.derivatives)
 
 
@@ -345,7 +342,7 @@ class _Backprop:
                 room.derivatives[unit.row] = y_bar
             slope = self.local.slope(unit)
             walk.by_body(
-                unit, lambda body: self._finish(body, unit, edges, y_bar, slope)
+                unit, lambda body: self._finish(body, unit, edges, y_bar, slope) or []
             )
             self.sums.flush_if_full()
         with walk.code.loop(header.first_outer_visit, header.stop_visit) as visit:

@@ -21,7 +21,7 @@ from . import _kernels as kernels
 from . import _ports
 from ._compile import Kernel, Target, host, launch
 from ._knockouts import knock_out
-from ._threads import LINE, Needs
+from ._threads import Needs, lines
 
 
 class Port(NamedTuple):
@@ -246,8 +246,8 @@ class Walker:
         )
         collect = kernels.collect if pulls else None
         kernel = Kernel(write, collect, settings, _ports.source(dtype, tile, lanes))
-        lines = (-(-n * dtype.itemsize // LINE) for n in (n_rows * tile, header.n_sums))
-        needs = Needs(-(-batch // tile), work, *lines)
+        scratch, sums = (lines(n, dtype) for n in (n_rows * tile, header.n_sums))
+        needs = Needs(-(-batch // tile), work, scratch, sums)
         found = self.launch(kernel, target, needs, operands, results)
         if not len(out.rows):
             return found | {"results": jnp.zeros(shape, dtype)}

@@ -24,6 +24,10 @@ LINE = 64
 """The bytes of a cache line."""
 
 
+def lines(entries: int, dtype: np.dtype) -> int:
+    return -(-entries * dtype.itemsize // LINE)
+
+
 class Needs(NamedTuple):
     """A kernel's first operand. It describes one member."""
 
@@ -192,8 +196,8 @@ def _dispatch(module: ir.Module) -> None:
     parts = where(n_awaits > 0, tiles, parts)
     head = ctypes.sizeof(_State) + 8 * members
     copies = where(n_awaits > 0, members, where(parts > 1, members * parts, workers))
-    lines = workers * scratch + copies * sums
-    state = Struct(_State, _allocate(frame, head + LINE * (lines + 1)))
+    n_lines = workers * scratch + copies * sums
+    state = Struct(_State, _allocate(frame, head + LINE * (n_lines + 1)))
     aligned = (state.address + head + (LINE - 1)) & -LINE
     state.update(references=workers, next_worker=1, next_job=0, done=0, frame=address)
     state.update(jobs=members * parts, parts=parts, run=run, collect=collect)
