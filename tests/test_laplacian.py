@@ -102,8 +102,9 @@ def test_kinds_that_it_leaves_to_xla():
 
 def test_dense_layers():
     net = network(
-        {"x": 3},
-        h=(gffn.Spline(2, 2, 2), ["x"]),
+        {"x": 2},
+        p=(gffn.Perceptron(2), ["x"]),
+        h=(gffn.Spline(2, 2, 2), ["p"]),
         y=(gffn.Perceptron(2, ["tanh", "softplus"]), ["h"]),
     )
     check(net, "gpu")

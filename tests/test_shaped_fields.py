@@ -185,3 +185,14 @@ def test_partials_from_jax_take_the_same_fast_paths():
     circuit = net.structure.circuit
     assert circuit.family(0).is_linear_in_parameters
     assert walkable(circuit, PLANS["cpu"].native).all()
+
+
+@pytest.mark.parametrize("plan", ["cpu", "gpu"])
+def test_a_band_that_does_not_fit_its_field_is_refused(plan):
+    class Wide(Powers):
+        def term_partials(self, x):
+            return 0.0, {"weight": x, "powers": gffn.Band(0, (x, x, x))}
+
+    net = gffn.Network({"x": 2}, {"a": (Wide(), ["x"])}, key=KEY)
+    with planning_for(PLANS[plan]), pytest.raises(ValueError, match="`Band` of 3"):
+        gffn.jvp(net, np.ones(2), net)

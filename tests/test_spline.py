@@ -193,6 +193,8 @@ def test_refine_keeps_the_function_its_ties_and_what_is_frozen():
     wide = gffn.refine(net, 200, xs)
     assert wide.neuron("a").span == wide.neuron("b").span == (-1, 3.2)
     assert_close(wide(xs), net(xs), 1e-6)
+    constant = gffn.refine(network({"x": 1}, y=(gffn.Spline(2), [])), 10)
+    assert constant.neuron("y").coefficients.shape == (2, 0, 13)
     with pytest.raises(ValueError, match="no `Spline`"):
         gffn.refine(gffn.mlp([1, 1], key=KEY), 10)
 

@@ -34,6 +34,8 @@ class Route:
     """With more than one, each row carries a *jet*: its value, its slopes in some
     directions, and the sum of its second derivatives in these. An example then has its
     rows once for each channel. Only inputs can be entries, and there is no dropout.
+    If a jet has a direction for each input, the inputs' derivatives must be constants
+    that all examples share.
     """
     at_totals: bool = False
     """Whether an entry is the sum of a unit's terms, in place of its output. This is for

@@ -2,6 +2,7 @@
 
 from ._autodiff import AutodiffNeuron as AutodiffNeuron
 from ._band import Band as Band
+from ._band import is_band as is_band
 from ._band import written_out as written_out
 from ._bars import GaussianBars as GaussianBars
 from ._base import AbstractEdgewiseNeuron as AbstractEdgewiseNeuron

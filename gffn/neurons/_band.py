@@ -1,12 +1,12 @@
 """A long vector of which only a few successive entries are not zero."""
 
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeIs
 
 import jax.numpy as jnp
 from jax import lax
 from jax.typing import ArrayLike
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float
 
 
 class Band(NamedTuple):
@@ -16,8 +16,9 @@ class Band(NamedTuple):
     and update only those entries. They must all lie within the field.
     """
 
-    start: Int[Array, "..."]
-    values: tuple[Float[Array, "..."], ...]
+    start: Any
+    """Integers. They and each of the values are arrays that broadcast together."""
+    values: tuple[Any, ...]
 
     def dot(self, field: Float[Array, "... length"]) -> Float[Array, "..."]:
         """The inner product with the field's last axis."""
@@ -45,6 +46,18 @@ class Band(NamedTuple):
         return dense
 
 
+def is_band(partial: object, shape: tuple[int, ...]) -> TypeIs[Band]:
+    """Whether a partial derivative by a field of this shape is one. It must fit."""
+    if not isinstance(partial, Band):
+        return False
+    if len(shape) != 1 or not 0 < len(partial.values) <= shape[0]:
+        raise ValueError(
+            f"A `Band` of {len(partial.values)} values needs a field with one axis that "
+            f"is at least as long, but the field's `shape` is {shape}."
+        )
+    return True
+
+
 def written_out(partial: ArrayLike | Band, shape: tuple[int, ...]) -> ArrayLike:
     """A partial derivative by a field of this shape, as an array."""
-    return partial.dense(*shape) if isinstance(partial, Band) else partial
+    return partial.dense(*shape) if is_band(partial, shape) else partial

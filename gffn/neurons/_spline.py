@@ -186,31 +186,26 @@ class Spline(AbstractEdgewiseNeuron):
         new = evolve(new, weight=self.weight)
         if self.coefficients is None:
             return new
+        given = np.asarray(self.coefficients)
+        dtype, count = jnp.result_type(given, float), new.intervals + new.degree
+        if not given.size:
+            return evolve(new, coefficients=np.zeros((*given.shape[:-1], count), dtype))
         # Gauss-Legendre between all the knots makes the sum of squares an exact integral.
         knots = np.append(self._knots(self.degree), new._knots(0))
         ends = np.unique(np.clip(knots, *new.span))
         nodes, weights = np.polynomial.legendre.leggauss(self.degree + 1)
         lengths = np.diff(ends)[:, None]
         x = (ends[:-1, None] + lengths * (nodes + 1) / 2).ravel()
-        given = np.asarray(self.coefficients)
         # SciPy evaluates only where all B-splines are present, so add some that are 0.
         padding = (self.degree, self.degree), (0, 0)
         table = np.pad(given.reshape(-1, given.shape[-1]).T.astype(float), padding)
         old = BSpline(self._knots(2 * self.degree), table, self.degree, False)
-        y = np.where(
-            ((old.t[self.degree] < x) & (x < old.t[len(table)]))[:, None], old(x), 0
-        )
-        fit = make_lsq_spline(
-            x,
-            y,
-            new._knots(self.degree),
-            self.degree,
-            np.sqrt(lengths * weights).ravel(),
-        )
-        coefficients = fit.c.T.reshape(*given.shape[:-1], len(fit.c))
-        return evolve(
-            new, coefficients=coefficients.astype(jnp.result_type(given, float))
-        )
+        reach = self._knots(self.degree)
+        y = np.where(((reach[0] < x) & (x < reach[-1]))[:, None], old(x), 0)
+        weights = np.sqrt(lengths * weights).ravel()
+        fit = make_lsq_spline(x, y, new._knots(self.degree), self.degree, weights)
+        coefficients = fit.c.T.reshape(*given.shape[:-1], count)
+        return evolve(new, coefficients=coefficients.astype(dtype))
 
     def _knots(self, beyond: int) -> Float[np.ndarray, " knots"]:
         low, high = self.span

@@ -40,7 +40,8 @@ def plot_edges(
     units = range(neuron.size)
     if unit is not None and unit not in units:
         raise ValueError(f"{name!r} has the units {listing(units)}, but not {unit!r}.")
-    grid = np.array([-1, 1]) if (own := neuron.grid()) is None else np.ravel(own)
+    grid = neuron.grid()
+    grid = np.array([-1, 1]) if grid is None else grid.ravel()
     low, high = (grid.min(), grid.max()) if span is None else span
     x = np.linspace(low, high, max(_POINTS, len(grid)))
     sources = [

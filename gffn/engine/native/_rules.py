@@ -26,6 +26,7 @@ from ...neurons import (
     Shape,
     Transfer,
     evolve,
+    is_band,
     obeying_slopes,
 )
 from .._combine import combine, combine_partials
@@ -161,7 +162,7 @@ def _term_partials(neuron: AbstractEdgewiseNeuron, x: Array) -> Partials:
 
 def _banded(partial: Any, shape: Shape) -> Any:
     """The whole of a shaped field is a band too."""
-    if not shape or isinstance(partial, Band):
+    if is_band(partial, shape) or not shape:
         return partial
     if math.prod(shape) > MOST_ENTRIES:
         raise Untranslatable("a long field whose derivative is no `Band`")

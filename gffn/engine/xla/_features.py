@@ -12,7 +12,7 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from ...compiler.xla import Block, Tables
-from ...neurons import Band, Partials, slope_of
+from ...neurons import Band, Partials, is_band, slope_of
 from .._frame import Frame
 from ._fields import holding
 from ._products import FORWARD, TO_SOURCES, TO_WEIGHTS, product
@@ -37,7 +37,7 @@ class Features:
 
     def _as_rows(self, name: str, feature: jax.typing.ArrayLike | Band) -> Array:
         shape = self.family.shapes[name]
-        if isinstance(feature, Band):
+        if is_band(feature, shape):
             start = jnp.broadcast_to(feature.start, self.x.shape)
             return feature._replace(start=start).dense(*shape, axis=2)
         whole = jnp.broadcast_to(

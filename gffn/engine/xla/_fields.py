@@ -7,7 +7,7 @@ from jax.typing import ArrayLike
 from jaxtyping import Array
 
 from ...compiler import Family
-from ...neurons import AbstractEdgewiseNeuron, Band, Shape, evolve, written_out
+from ...neurons import AbstractEdgewiseNeuron, Band, Shape, evolve, is_band, written_out
 
 
 def holding(
@@ -22,7 +22,7 @@ def holding(
 def along(dot: Array, partial: ArrayLike | Band, shape: Shape) -> Array:
     """The tangent that a field's tangent causes."""
     dot = jnp.expand_dims(dot, -1 - len(shape))
-    if isinstance(partial, Band):
+    if is_band(partial, shape):
         return partial.dot(dot)
     return (dot * partial).sum(tuple(range(-len(shape), 0)))
 

@@ -29,11 +29,24 @@ class Jet(NamedTuple):
     laplacian: Array
 
 
-def is_linear(op: Sparse | Operation) -> bool:
-    """Such a step treats all channels alike, as so many examples."""
-    return isinstance(op, Sparse) or (
-        isinstance(op, Block) and op.family.linear_field is not None
-    )
+def is_plain(op: Sparse | Operation, tables: Tables, frame: Frame) -> bool:
+    """Whether a step is linear, and treats all channels alike, as so many examples."""
+    if frame.channels == 1 or isinstance(op, Sparse):
+        return True
+    if not isinstance(op, Block) or op.family.linear_field is None:
+        return False
+    sources, (n_inputs, batch) = tables.sources, frame.x.shape
+    is_first = isinstance(sources, np.ndarray) and (sources < n_inputs).all()
+    return op.masked or not (is_first and batch and n_inputs <= frame.channels - 2)
+
+
+def _of_inputs(function: Callable, x: Jet) -> Jet:
+    """For a linear function of the inputs, whose derivatives all examples share."""
+    y = function(x.value)
+    firsts = [part[..., :1] for part in (*x.gradient, x.laplacian)]
+    shared = jnp.split(function(jnp.concatenate(firsts, -1)), len(firsts), -1)
+    *gradient, laplacian = (jnp.broadcast_to(part, y.shape) for part in shared)
+    return Jet(y, gradient, laplacian)
 
 
 def _square(x: Jet) -> Array:
@@ -120,6 +133,8 @@ class Rules:
         if isinstance(op, Finish) and has_slope(transfer := op.transfer.build()):
             skeleton, _ = Skeleton.of(obeying_slopes(transfer))
             lift, op = _elementwise, op._replace(transfer=skeleton)
+        elif isinstance(op, Block) and op.family.linear_field is not None:
+            lift = _of_inputs
         elif isinstance(op, Block):
             is_sum = REDUCTIONS[op.family.neuron.reduction].partials is None
             lift = _separable if is_sum else _general

@@ -17,10 +17,13 @@ from . import _block, _finish, _jets, _mapped, _sparse
 _RULES = {Sparse: _sparse, Block: _block, Mapped: _mapped, Finish: _finish}
 
 
-def _rules(op: Sparse | Block | Mapped | Finish, frame: Frame) -> Any:
+def _rules(op: Sparse | Block | Mapped | Finish, tables: Tables, frame: Frame) -> Any:
     rules = _RULES[type(op)]
-    is_plain = frame.channels == 1 or _jets.is_linear(op)
-    return rules if is_plain else _jets.Rules(rules.forward, frame)
+    return (
+        rules
+        if _jets.is_plain(op, tables, frame)
+        else _jets.Rules(rules.forward, frame)
+    )
 
 
 def _take_turns(
@@ -61,7 +64,7 @@ def _tables(steps: list[Step] | list[Step | None]) -> list[Tables | None]:
 def forward(stage: Stage, frame: Frame) -> None:
     def turn(tables: list[Tables]) -> None:
         for (op, _), own in zip(stage.steps, tables, strict=True):
-            _rules(op, frame).forward(op, own, frame)
+            _rules(op, own, frame).forward(op, own, frame)
 
     written = [frame.values, frame.arguments]
     _take_turns(stage, frame, turn, _tables(stage.steps), written)
@@ -70,7 +73,7 @@ def forward(stage: Stage, frame: Frame) -> None:
 def direct(stage: Stage, frame: Frame) -> None:
     def turn(tables: list[Tables]) -> None:
         for (op, _), own in zip(stage.steps, tables, strict=True):
-            _rules(op, frame).direct(op, own, frame)
+            _rules(op, own, frame).direct(op, own, frame)
 
     _take_turns(stage, frame, turn, _tables(stage.steps), [frame.d_values])
 
@@ -81,7 +84,7 @@ def backprop(stage: Stage, frame: Frame, to_inputs: bool) -> None:
 
     def turn(tables: tuple[list[Tables], list[Tables]]) -> None:
         for i, (op, _) in reversed([*enumerate(steps)]):
-            bars = _rules(op, frame).backprop(op, tables[0][i], frame)
+            bars = _rules(op, tables[0][i], frame).backprop(op, tables[0][i], frame)
             if pulls[i]:
                 _sparse.pull(pulls[i].operation, tables[1][i], frame, bars)
 
