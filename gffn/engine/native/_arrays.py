@@ -128,7 +128,7 @@ def entrywise(
     ]
 
 
-def summed(equation: Any, values: Sequence[Value]) -> list[Value]:
+def summed(equation: Any, values: Sequence[Any]) -> list[Value]:
     axes, numbers = (
         equation.params["axes"],
         _numbers(values, equation.invars[0].aval.shape),

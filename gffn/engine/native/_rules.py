@@ -90,7 +90,7 @@ def _body_rules(family: Family | None, dtype: np.dtype, jets: Jets | None) -> Bo
     if family is None:  # a routing neuron adds up its inputs as they are
         same, one = (lambda x, *_: [x]), (lambda *_: [1])
         counts = [(same, 1), (one, 1), (same, 2), (one, 2)]
-        formulas = (Formula.of(f, [()] * n, dtype) for f, n in counts)
+        formulas: Any = (Formula.of(f, [()] * n, dtype) for f, n in counts)
         return BodyRules((), (), (), frozendict(), "sum", *formulas)
 
     def formula(rule: Callable, is_term: bool) -> Formula | Lifted:

@@ -178,8 +178,8 @@ def _evaluate(
         known[var] = _constants(code, array, var.aval.dtype)
 
     def read(var: Any) -> Sequence[Value]:
-        is_literal = isinstance(var, Literal)
-        return _constants(code, var.val, var.aval.dtype) if is_literal else known[var]
+        dtype, is_literal = var.aval.dtype, isinstance(var, Literal)
+        return _constants(code, var.val, dtype) if is_literal else known[var]
 
     for equation in needed_equations(jaxpr):
         results = _apply(code, equation, [*map(read, equation.invars)])

@@ -81,11 +81,13 @@ class Banded:
         (_, slots, batch), is_forward = self.x.shape, write is kernels.forward
         n_totals = math.ceil(self.units / tile) * tile * batch
         lengths = settings.n_scratch(batch, n_totals), n_totals * is_forward
+        scratch, sums = (math.ceil(n * dtype.itemsize / LINE) for n in lengths)
         needs = Needs(
             # Each part of the way back transposes all totals anew.
             min(slots, os.process_cpu_count() or 1),
             self.cpu.work(0, _EDGES_PER_TERM * max(self.units, lanes) * slots, batch),
-            *(math.ceil(n * dtype.itemsize / LINE) for n in lengths),
+            scratch,
+            sums,
         )
         collect = kernels.collect if is_forward else None
         kernel = Kernel(write, collect, settings, kernels.library(dtype, lanes))
