@@ -16,6 +16,7 @@ from ..intake import at_least_float32, is_traced
 from ..neurons import AbstractEdgewiseNeuron, BatchNorm, Draw, evolve
 from ..parameters import (
     host,
+    in_bucket,
     jit_latest,
     join,
     put,
@@ -219,7 +220,7 @@ class _Initialiser:
 def _terms(neuron: AbstractEdgewiseNeuron, fields: dict[str, Any], x: Any) -> Any:
     if (field := neuron.linear_field()) is not None:
         return fields[field] * x
-    return _compiled_terms(neuron, fields, x)
+    return in_bucket(lambda own: _compiled_terms(neuron, *own), (fields, x))
 
 
 @jit_latest

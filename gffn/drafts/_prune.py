@@ -1,5 +1,6 @@
 """Finds the edges whose whole effect is small."""
 
+from functools import partial
 from typing import Any, cast
 
 import jax
@@ -10,7 +11,7 @@ from jaxtyping import Bool, Float
 from ..compiler import Family, Kind
 from ..graph import Graph, Indices, Ragged, listing, offsets
 from ..neurons import REDUCTIONS, evolve
-from ..parameters import Entries, Expanded, jit_latest, weight_field
+from ..parameters import Entries, Expanded, in_bucket, jit_latest, weight_field
 
 _INPUTS = np.array([0, 0.25, 0.5, 0.75, 1, 1.5, 2, 3, 4, 8, 32, 1024], np.float32)
 
@@ -69,9 +70,14 @@ def _effects(net: Expanded) -> Float[np.ndarray, " edges"]:
             abs(fields[weight].astype(float)),
         )
         if (grid := neuron.grid()) is not None:
-            sizes = np.asarray(_largest_on(family, fields, grid), float)
+            grid = np.broadcast_to(grid.T, (len(sizes), len(grid)))
+            sizes = in_bucket(partial(_largest_on, family), (fields, grid)).astype(
+                float
+            )
         elif neuron.linear_field() is None:
-            sizes = np.maximum(sizes, _largest_terms(family, fields))
+            sizes = np.maximum(
+                sizes, in_bucket(partial(_largest_terms, family), fields)
+            )
         gains, stays = _gains(entries, family, entries.target[edges], values)
         sizes = np.nan_to_num(sizes * np.repeat(gains, runs), nan=np.inf, posinf=np.inf)
         sizes[np.repeat(stays, runs)] = np.nan
@@ -81,8 +87,9 @@ def _effects(net: Expanded) -> Float[np.ndarray, " edges"]:
 
 
 @jit_latest
-def _largest_on(family: Family, fields: dict[str, Any], grid: Any) -> Any:
-    neuron = evolve(family.neuron, **fields)
+def _largest_on(family: Family, edges: tuple[dict[str, Any], Any]) -> Any:
+    """Each edge has its fields, and a row of inputs to try."""
+    neuron, grid = evolve(family.neuron, **edges[0]), edges[1].T
     return jax.lax.map(lambda x: abs(neuron.term(x)), grid).max(0)
 
 

@@ -136,7 +136,7 @@ class Padding:
             if rates[: circuit.n_input_rows].any()
             else None,
         )
-        return Padding(net, jax.device_put(Padded(*leaves, wiring)))
+        return Padding(net, jax.device_put(Padded(leaves[0], leaves[1], wiring)))
 
     def pad(self, tree: Any) -> Any:
         """Pads the networks in an optimiser's state."""

@@ -1,6 +1,7 @@
 """Where each number lives: the flat vector, leaves, ties and frozen values."""
 
 from ._arrays import host as host
+from ._arrays import in_bucket as in_bucket
 from ._arrays import join as join
 from ._arrays import on_device as on_device
 from ._arrays import put as put

@@ -4,7 +4,7 @@ Outside `jit`, JAX compiles each operation anew for each shape, which would cost
 than all the rest of building or editing a network.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -64,3 +64,15 @@ def segment_sums(values: Any, lengths: Indices) -> Any:
 
 def on_device(array: Any) -> jax.Array:
     return array if is_traced(array) else jax.device_put(array)
+
+
+def in_bucket(function: Callable, arrays: Any) -> Any:
+    """`function(arrays)`, which treats the items on their first axis apart. It gets a
+    rounded number of them, so that it is not compiled again after each edit.
+    """
+    leaves = jax.tree.leaves(arrays)
+    if is_traced(*leaves) or not (count := len(leaves[0])):
+        return function(arrays)
+    step = 1 << min(max(count.bit_length(), 8), max(count.bit_length() - 4, 16))
+    items = np.minimum(np.arange(count + -count % step), count - 1)
+    return host(function(jax.tree.map(lambda own: take(own, items), arrays)))[:count]

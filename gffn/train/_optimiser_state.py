@@ -21,7 +21,7 @@ from ..network import (
     shapes_in,
 )
 from ..neurons import evolve
-from ..parameters import FROZEN, Leaf
+from ..parameters import FROZEN, Leaf, host
 
 
 class Offsets(NamedTuple):
@@ -68,7 +68,7 @@ def carry_state[State](
         return carried(state, _fresh(optimizer, params))
     dtype = jax.tree.leaves(gaps)[0].dtype
     zeros = jax.tree.map(lambda array: np.zeros(array.shape, dtype), net)
-    params = jax.tree.map(lambda array: array.astype(dtype), params)
+    params = jax.tree.map(lambda array: host(array).astype(dtype), params)
     # Lookahead has two sets of parameters, and so two networks of offsets.
     fresh = _fresh(optimizer, map_networks(lambda _: params, gaps.params))
     return carried(state, with_offsets(fresh, map_networks(lambda _: zeros, gaps)))
@@ -76,7 +76,8 @@ def carry_state[State](
 
 def _fresh(optimizer: Any, params: Any) -> Any:
     """`optimizer.init`. Most only fill arrays, which JAX would compile for each size."""
-    jaxpr, outline = jax.make_jaxpr(lambda: optimizer.init(params), return_shape=True)()
+    traced: Any = jax.make_jaxpr(lambda: optimizer.init(params), return_shape=True)
+    jaxpr, outline = traced()
     known: dict[Any, Any] = dict(zip(jaxpr.constvars, jaxpr.consts, strict=True))
 
     def read(atom: Any) -> np.ndarray:

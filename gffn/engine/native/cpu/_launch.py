@@ -119,13 +119,13 @@ class Launch(eqx.Module):
 
     @jax.jit
     def __call__(
-        self, columns: list[Array], arrays: Mapping[str, Array | None]
+        self, columns: list[Array], arrays: Mapping[str, Any]
     ) -> tuple[dict[int, Array], dict[str, Array]]:
         """The columns' cotangents, if any, and the other results. No padding is written."""
         given = self.tables | {**arrays}
-        given |= {field_name("param", *own): columns[c] for *own, c in self.fields}
+        given |= {field_name("param", b, f): columns[c] for b, f, c in self.fields}
         operands = {name: given[name] for name in self.order[0]}
-        bars = {field_name("bar", *own): c for *own, c in self.fields}
+        bars = {field_name("bar", b, f): c for b, f, c in self.fields}
         results = {
             name: jax.ShapeDtypeStruct(own.shape[-1:], own.dtype)
             for name in self.order[1]
