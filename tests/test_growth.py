@@ -90,10 +90,11 @@ def test_edits_compile_nothing_and_train_as_a_plain_loop_does(net):
 
 def test_the_programs_keep_no_network_alive(net):
     edited = net.add_edges(absent_from(net)[-1:])
-    gffn.fit(edited, XS, YS, optimizer=ADAM, epochs=1)
+    state = gffn.carry_state(ADAM.init(net), edited, ADAM)
+    gffn.fit(edited, XS, YS, optimizer=ADAM, epochs=1, state=state)
     gffn.edge_gradients(edited, XS, YS, absent_from(edited))
     circuit = weakref.ref(edited.structure.circuit)
-    del edited
+    del edited, state
     gc.collect()
     assert circuit() is None
 

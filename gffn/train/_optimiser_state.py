@@ -76,8 +76,14 @@ def carry_state[State](
 
 def _fresh(optimizer: Any, params: Any) -> Any:
     """`optimizer.init`. Most only fill arrays, which JAX would compile for each size."""
-    traced: Any = jax.make_jaxpr(lambda: optimizer.init(params), return_shape=True)
-    jaxpr, outline = traced()
+    outlines = []
+
+    def flat() -> list[Any]:  # JAX would keep the structure of a network that it saw
+        leaves, outline = jax.tree.flatten(optimizer.init(params))
+        outlines.append(outline)
+        return leaves
+
+    jaxpr: Any = jax.make_jaxpr(flat)()
     known: dict[Any, Any] = dict(zip(jaxpr.constvars, jaxpr.consts, strict=True))
 
     def read(atom: Any) -> np.ndarray:
@@ -95,9 +101,7 @@ def _fresh(optimizer: Any, params: Any) -> Any:
         )
     if not all(isinstance(atom.aval.dtype, np.dtype) for atom in jaxpr.outvars):
         return optimizer.init(params)  # it has a random key
-    return jax.tree.structure(outline).unflatten(
-        jax.device_put([*map(read, jaxpr.outvars)])
-    )
+    return outlines[0].unflatten(jax.device_put([*map(read, jaxpr.outvars)]))
 
 
 def carried(state: Any, fresh: Any) -> Any:
