@@ -90,7 +90,8 @@ def test_edits_compile_nothing_and_train_as_a_plain_loop_does(net):
 
 def test_the_programs_keep_no_network_alive(net):
     edited = net.add_edges(absent_from(net)[-1:])
-    state = gffn.carry_state(ADAM.init(net), edited, ADAM)
+    state = gffn.fit(net, XS, YS, optimizer=ADAM, epochs=1).state
+    state = gffn.carry_state(state, edited, ADAM)
     gffn.fit(edited, XS, YS, optimizer=ADAM, epochs=1, state=state)
     gffn.edge_gradients(edited, XS, YS, absent_from(edited))
     circuit = weakref.ref(edited.structure.circuit)
@@ -104,6 +105,18 @@ def test_a_network_outgrows_its_program(net):
     wide = net.add_node("wide", gffn.Perceptron(90), [0, 1, 2], [14], key=KEY)
     found = gffn.fit(wide, XS, YS, optimizer=optax.sgd(1.0), epochs=1).net
     assert_close(found.flat_params(), wide.flat_params() - gradient(wide).flat_params())
+
+
+def test_edits_of_non_linear_terms_compile_nothing():
+    def edit(net):
+        return net.add_edges(absent_from(net)[:2], key=KEY).prune(fraction=0.2)
+
+    edges = window_edges(3, 12, 2, 6)
+    once = edit(gffn.from_edges(edges, range(3), neuron=gffn.RBF(1), key=KEY))
+    with compilations() as names:
+        twice = edit(once)
+    assert names == []
+    assert len(edges_of(twice)) < len(edges_of(once))
 
 
 def everything(net):
@@ -146,6 +159,7 @@ CASES = {
         True,
         {"optimizer": optax.lookahead(optax.adam(0.1, eps=0), 2, 0.5)},
     ),
+    "a flat state": (lambda net: net, False, {"optimizer": optax.flatten(ADAM)}),
     "a mean": (lambda net: net, False, {"optimizer": centred()}),
 }
 

@@ -121,11 +121,19 @@ def _verdict(protocol: Protocol, net: Network) -> _Verdict:
     if own.is_by_node or not _is_entrywise(own.state, net):
         return _Verdict(False)
     try:
+        if _others(optimizer, short) != _others(optimizer, long):
+            return _Verdict(False)
         if formulas_of(optimizer, short) == formulas_of(optimizer, long):
             return _Verdict(True)
     except TypeError, ValueError:  # it holds arrays of its own
         return _Verdict(False)
     return _Verdict(_ignores_zeros(protocol, short), adds_up=True)
+
+
+def _others(optimizer: Any, outline: Padded) -> list[tuple[int, ...]]:
+    """The shapes in the state that lie outside its networks, and so cannot be trimmed."""
+    parts = jax.tree.leaves(protocol_of(optimizer, outline, False).state, _is_padded)
+    return [part.shape for part in parts if not _is_padded(part)]
 
 
 def _ignores_zeros(protocol: Protocol, outline: Padded) -> bool:
