@@ -111,8 +111,8 @@ def test_edits_of_non_linear_terms_compile_nothing():
     def edit(net):
         return net.add_edges(absent_from(net)[:2], key=KEY).prune(fraction=0.2)
 
-    edges = window_edges(3, 12, 2, 6)
-    once = edit(gffn.from_edges(edges, range(3), neuron=gffn.RBF(1), key=KEY))
+    edges, kind = window_edges(3, 12, 2, 6), gffn.DiagonalQuadratic(1)
+    once = edit(gffn.from_edges(edges, range(3), neuron=kind, key=KEY))
     with compilations() as names:
         twice = edit(once)
     assert names == []

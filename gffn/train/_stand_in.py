@@ -113,10 +113,8 @@ def _outline(net: Network, length: int) -> Padded:
 def _verdict(protocol: Protocol, net: Network) -> _Verdict:
     if protocol.calls_loss or protocol.is_per_example:
         return _Verdict(False)
-    optimizer, (short, long) = (
-        protocol.optimizer,
-        (_outline(net, n) for n in (_SHORT, _LONG)),
-    )
+    optimizer = protocol.optimizer
+    short, long = _outline(net, _SHORT), _outline(net, _LONG)
     own = protocol_of(optimizer, widened(partition(net)[0]), False)
     if own.is_by_node or not _is_entrywise(own.state, net):
         return _Verdict(False)
