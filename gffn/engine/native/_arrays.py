@@ -4,8 +4,10 @@ A list of one value stands for that value in every entry.
 """
 
 import math
+import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -128,13 +130,11 @@ def entrywise(
     ]
 
 
-def summed(equation: Any, values: Sequence[Any]) -> list[Value]:
+def summed(equation: Any, values: Sequence[Value]) -> list[Value]:
     axes, numbers = (
         equation.params["axes"],
         _numbers(values, equation.invars[0].aval.shape),
     )
     groups = np.moveaxis(numbers, axes, range(-len(axes), 0))
     groups = groups.reshape(equation.outvars[0].aval.size, -1).tolist()
-    return [
-        sum((values[i] for i in others), values[first]) for first, *others in groups
-    ]
+    return [reduce(operator.add, (values[i] for i in group)) for group in groups]
