@@ -83,7 +83,7 @@ def _fresh(optimizer: Any, params: Any) -> Any:
         outlines.append(outline)
         return leaves
 
-    jaxpr: Any = jax.make_jaxpr(flat)()
+    jaxpr = cast(Any, jax.make_jaxpr(flat)())
     known: dict[Any, Any] = dict(zip(jaxpr.constvars, jaxpr.consts, strict=True))
 
     def read(atom: Any) -> np.ndarray:
