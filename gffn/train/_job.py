@@ -71,9 +71,10 @@ class Job:
         is_normalised = normalises(self.model)
         batches = Batches(examples.count, batch_size, mesh, key, is_normalised)
         key = place(_dropout_key(self.model, key), mesh)
-        data, stand_in = Data(examples, batches, held_out), None
+        stand_in = None
         if penalty is None and mesh is None:
-            stand_in = StandIn.of(self.model, optimizer, state, task, data, self.watch)
+            given = Data(examples, batches, held_out)
+            stand_in = StandIn.of(self.model, optimizer, state, task, given, self.watch)
         if stand_in is None:
             protocol = protocol_of(optimizer, widened(params), is_by_node(state))
         else:
@@ -121,6 +122,7 @@ class Job:
             return with_statistics(eqx.combine(params, rest), end.statistics), state
 
         start = optax_start(protocol, params, state)
+        data = Data(examples, batches, held_out)
         if is_normalised:
             start = start._replace(statistics=statistics_of(objective.rest))
         return run(trainer, start, finish, data, self.limits, self.watch)

@@ -83,23 +83,23 @@ def _fresh(optimizer: Any, params: Any) -> Any:
         outlines.append(outline)
         return leaves
 
-    jaxpr = cast(Any, jax.make_jaxpr(flat)())
+    jaxpr = jax.make_jaxpr(flat)()
     known: dict[Any, Any] = dict(zip(jaxpr.constvars, jaxpr.consts, strict=True))
 
     def read(atom: Any) -> np.ndarray:
         value = atom.val if isinstance(atom, Literal) else known[atom]
-        return np.asarray(value, atom.aval.dtype)
+        return np.asarray(value, cast(Any, atom).aval.dtype)
 
     for equation in jaxpr.eqns:
         if (
             equation.primitive.name != "broadcast_in_dim"
-            or equation.invars[0].aval.shape
+            or cast(Any, equation.invars[0].aval).shape
         ):
             return optimizer.init(params)
         known[equation.outvars[0]] = np.full(
             equation.params["shape"], read(equation.invars[0])
         )
-    if not all(isinstance(atom.aval.dtype, np.dtype) for atom in jaxpr.outvars):
+    if not all(isinstance(cast(Any, own).dtype, np.dtype) for own in jaxpr.out_avals):
         return optimizer.init(params)  # it has a random key
     return outlines[0].unflatten(jax.device_put([*map(read, jaxpr.outvars)]))
 
