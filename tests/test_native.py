@@ -298,3 +298,22 @@ def test_a_damaged_table_never_reaches_the_code(key, table, value):
     getattr(damaged, "values", damaged)[-1] = value
     with pytest.raises(ValueError, match="damaged"):
         net(np.ones(1))
+
+
+@pytest.mark.parametrize("neuron", [gffn.Perceptron(1), gffn.Softmax()])
+def test_dropout_on_a_few_nodes(key, neuron):
+    """Only their arguments are kept, in one walk, in mixed plans and in XLA alone."""
+    net = gffn.from_edges(window_edges(3, 40, 3, 5), neuron={30: neuron}, key=key)
+    net, xs = perturbed(net).with_dropout({0: 0.5, 20: 0.5}), normal(0, 19, 3)
+    w, nodes = net.flat_params(), net.node_outputs(xs, key=key)
+    assert 0 < np.count_nonzero(nodes[20]) < len(xs)
+
+    def function(w, xs):
+        return net.with_flat_params(w)(xs, key=key)
+
+    _, y_dot, _ = native = sweeps(function, w, xs)
+    steps = [(h * normal(1, *w.shape), h * normal(1, *xs.shape)) for h in (1e-6, -1e-6)]
+    above, below = (function(w + dw, xs + dx) for dw, dx in steps)
+    assert_close(y_dot, (above - below) / 2e-6, 1e-6)
+    with planning_for(XLA):
+        assert_close(native, sweeps(function, w, xs))

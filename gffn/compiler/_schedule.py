@@ -52,10 +52,9 @@ def schedule(
         is_xla[is_xla.argmax() : len(is_xla) - is_xla[::-1].argmax()] = True
     plan: Plan = []
     for run in np.split(np.arange(len(levels)), np.flatnonzero(np.diff(is_xla)) + 1):
-        own, (first, last) = by_level.take(levels[run]).values, levels[run[[0, -1]]]
+        own = by_level.take(levels[run]).values
         if is_xla[run[0]]:
             plan += xla.stages_of(circuit, own, device.xla)
         else:
-            in_rows = own[np.argsort(circuit.row[own])]
-            plan.append(Walk(circuit, range(first, last + 1), in_rows))
+            plan.append(Walk.of(circuit, own))
     return plan

@@ -1,5 +1,9 @@
 """Runs a plan: each operation with its three sweeps, registered with JAX."""
 
+from ._planning import jet_channels as jet_channels
+from ._planning import plan_for as plan_for
+from ._point import Point as Point
+from ._point import with_baseline as with_baseline
 from ._primitive import backprop as backprop
 from ._primitive import default_device as default_device
 from ._primitive import direct as direct
@@ -16,10 +20,6 @@ from ._replay import roomy as roomy
 from ._replay import values_and_totals as values_and_totals
 from ._route import Route as Route
 from ._route import route as route
-from ._sweeps import Point as Point
-from ._sweeps import jet_channels as jet_channels
-from ._sweeps import plan_for as plan_for
-from ._sweeps import with_baseline as with_baseline
 from ._varying import varying_like as varying_like
 from .members import MemberRoute as MemberRoute
 from .members import decoded as decoded

@@ -17,8 +17,9 @@ from jaxtyping import Array
 
 from ..compiler import Device
 from . import _on_batch, _sweeps, members
+from ._planning import device_for, tile_shape
+from ._point import Point
 from ._route import Route
-from ._sweeps import Point
 
 
 @dataclass(frozen=True)
@@ -76,7 +77,7 @@ def execute(
 ) -> Bundle:
     if jax.export.is_symbolic_dim(batch := operands.point.x.shape[-2]):
         n_shards = 1
-    device = _sweeps.device_for(call.route, device)
+    device = device_for(call.route, device)
     with jax.default_matmul_precision(call.precision):
         if call.maps:
             return _mapped(call, device, operands, n_shards)
@@ -136,7 +137,7 @@ def tiles(call: Call, device: Device, batch: Any) -> tuple[Any, int]:
     if not jax.export.is_symbolic_dim(batch):
         if isinstance(call.route, members.MemberRoute):
             return 1, batch
-        return _sweeps.tile_shape(call.route, device, batch)
+        return tile_shape(call.route, device, batch)
     size = (device.xla.tile or 256) // 8
     return (batch + size - 1) // size, size
 

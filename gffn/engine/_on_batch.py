@@ -16,8 +16,9 @@ from ..compiler.native import Cpu, Walk
 from ..compiler.native.batch_tables import BatchWalk
 from ..neurons import REDUCTIONS
 from . import _sweeps, xla
+from ._planning import plan_for
+from ._point import Point, Rows, residual_rows
 from ._route import Route, route
-from ._sweeps import Point, Rows
 from .native import walkable
 from .native.cpu import BatchWalker
 
@@ -39,7 +40,7 @@ def _is_native(own: Route, device: Device) -> bool:
     )
     can_walk = walkable(circuit, device.native) & sums[circuit.body_of]
     edges = circuit.size * circuit.fan_in
-    plan = _sweeps.plan_for(route(own.blueprint), own.needed, device)
+    plan = plan_for(route(own.blueprint), own.needed, device)
     walked = sum(edges[stage.atoms].sum() for stage in plan if isinstance(stage, Walk))
     return bool(can_walk[own.needed].all() and 2 * walked > edges[own.needed].sum())
 
@@ -54,9 +55,7 @@ def _walker(
 
 def _residuals(own: Route, point: Point) -> dict[str, int]:
     """The lengths of those that there are."""
-    lengths = zip(
-        ("values", "arguments"), _sweeps.residual_rows(own, point), strict=True
-    )
+    lengths = zip(("values", "arguments"), residual_rows(own, point), strict=True)
     return {name: length for name, length in lengths if length}
 
 

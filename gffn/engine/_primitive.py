@@ -31,8 +31,9 @@ from ._call import (
     results_per_example,
 )
 from ._invalid import check_results
+from ._planning import needs_residuals
+from ._point import Point, residual_rows
 from ._route import Route
-from ._sweeps import Point, needs_residuals, residual_rows
 from ._varying import varying_like
 from .members import MemberRoute
 

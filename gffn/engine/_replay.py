@@ -8,13 +8,14 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Float
 
 from ..compiler.native import Cpu, Walk
+from ._planning import needs_residuals, plan_for, sole_walk, usable_cpu
+from ._point import Point, residual_rows
 from ._primitive import default_device
 from ._route import Route
-from ._sweeps import Point, needs_residuals, plan_for, residual_rows
-from .native import cpu, walkable
+from .native import walkable
 from .native.cpu import Launch, Port, Shapes
 
 _latest: deque[tuple[Hashable, np.ndarray]] = deque(maxlen=32)
@@ -59,8 +60,9 @@ def padded[Columns, Tables](
 
 
 def _native() -> Cpu | None:
-    own, is_eager = default_device().native, jax.config.values["jax_disable_jit"]
-    return own if own and not is_eager and cpu.is_available() else None
+    return (
+        None if jax.config.values["jax_disable_jit"] else usable_cpu(default_device())
+    )
 
 
 def is_replayable(route: Route) -> bool:
@@ -68,7 +70,7 @@ def is_replayable(route: Route) -> bool:
     if _native() is None:
         return False
     plan = plan_for(route, route.needed, default_device())
-    return len(plan) == 1 and isinstance(plan[0], Walk)
+    return sole_walk(plan) is not None
 
 
 class Replay(eqx.Module):
@@ -88,7 +90,7 @@ class Replay(eqx.Module):
         x: Any = jax.ShapeDtypeStruct((batch, route.circuit.n_input_rows), dtype)
         keeps = bool(route.columns) and needs_residuals(route, device, x)
         _, n_arguments = residual_rows(route, Point([], x, x if has_dropout else None))
-        shapes = Shapes(batch, dtype, n_arguments > 0, keeps, has_dropout)
+        shapes = Shapes(batch, dtype, n_arguments, keeps, has_dropout)
 
         def forward(walker: Any, _: Any) -> None:
             walker.forward(exits, keeps)
@@ -126,12 +128,6 @@ _evaluate = jax.custom_vjp(lambda *arguments: _forward(*arguments)[0])
 _evaluate.defvjp(_forward, _backward)
 
 
-def _walk_of(route: Route, visit: Bool[np.ndarray, " atoms"]) -> Walk:
-    circuit, atoms = route.circuit, np.flatnonzero(visit)
-    levels = range(circuit.level.max() + 1)
-    return Walk(circuit, levels, atoms[np.argsort(circuit.row[atoms])])
-
-
 def values_and_totals(
     route: Route, columns: Sequence[np.ndarray], batch: int
 ) -> tuple[Any, Any] | None:
@@ -144,9 +140,11 @@ def values_and_totals(
         native and columns and route.needed.any() and walkable(circuit, native).all()
     ):
         return None
-    whole = _walk_of(route, np.ones_like(route.needed))
-    live = whole if route.needed.all() else _walk_of(route, route.needed)
-    shapes = Shapes(batch, columns[0].dtype, has_arguments=True)
+    whole = Walk.of(circuit, np.arange(len(route.needed)))
+    live = (
+        whole if route.needed.all() else Walk.of(circuit, np.flatnonzero(route.needed))
+    )
+    shapes = Shapes(batch, columns[0].dtype, n_arguments=circuit.n_rows + 1)
     everything, units = np.arange(circuit.n_rows), live.units.row
 
     def forward(walker: Any, _: Any) -> None:

@@ -1,4 +1,4 @@
-"""What the derivative sweeps need from the forward sweep, besides the rows' values."""
+"""Finds out whether the neurons' derivatives read the transfer functions' arguments."""
 
 from functools import lru_cache
 
@@ -12,13 +12,11 @@ from ..neurons import Transfer, UnitTransfers, evolve, has_slope
 from ._jaxprs import needed_equations
 
 
-def n_argument_rows(circuit: Circuit, always: bool) -> int:
-    """The length of `Frame.arguments`, which is the same under every plan."""
-    keeps = always or any(
+def reads_arguments(circuit: Circuit) -> bool:
+    return any(
         reads_argument(circuit.transfers[transfer].skeleton, circuit.family(body))
         for transfer, body in circuit.pairings
     )
-    return (circuit.n_rows + 1) * keeps
 
 
 def reads_argument(skeleton: Skeleton, family: Family | None) -> bool:

@@ -72,7 +72,7 @@ class Union:
         self.check_size("connections", (circuit.size * circuit.fan_in).sum(dtype=float))
         self.circuit, self.first_atoms = circuit, offsets(n_atoms)
         n_members, n_inputs = len(n_atoms), circuit.n_input_rows
-        walk = Walk(circuit, range(circuit.level.max() + 1), stable_order(circuit.row))
+        walk = Walk(circuit, stable_order(circuit.row))
         units, is_live = walk.units, _live(walk)
         member = np.repeat(np.arange(n_members), n_atoms)[
             circuit.atom_of_row[n_inputs:]

@@ -29,7 +29,6 @@ class WalkUnits(NamedTuple):
 
     row: Indices
     level: Indices
-    """Counted from the walk's first."""
     body: Indices
     """A place in `Walk.bodies`."""
     transfer: Indices
@@ -50,10 +49,18 @@ class Walk:
     """A stage of edge-wise and routing atoms, in the order of their rows."""
 
     circuit: Circuit
-    levels: range
     atoms: Indices
     tables: dict[object, Any] = field(default_factory=dict)
     """What the back ends have made of it so far."""
+
+    @staticmethod
+    def of(circuit: Circuit, atoms: Indices) -> Walk:
+        return Walk(circuit, atoms[np.argsort(circuit.row[atoms])])
+
+    @property
+    def levels(self) -> range:
+        first, last = self.circuit.level[self.atoms[[0, -1]]]
+        return range(first, last + 1)
 
     @cached_property
     def _body_numbers(self) -> tuple[Indices, Indices]:
@@ -117,7 +124,7 @@ class Walk:
         parts = self._transfer_numbers[1]
         return WalkUnits(
             row=own.row,
-            level=circuit.level[own.atom] - self.levels.start,
+            level=circuit.level[own.atom],
             body=np.repeat(self._body_numbers[1], circuit.size[self.atoms]),
             transfer=parts.values[parts.starts[group] + unit % parts.lengths[group]],
             place=own.place,

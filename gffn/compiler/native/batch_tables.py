@@ -56,7 +56,7 @@ class BatchWalk:
         raw, owner = circuit.sources.take(norms).values, np.arange(len(is_norm))
         owner[norms] = circuit.atom_of_row[raw]
         atoms = atoms[np.lexsort((is_norm[atoms], circuit.row[owner[atoms]]))]
-        self.circuit, self.walk = circuit, Walk(circuit, range(0), atoms)
+        self.circuit, self.walk = circuit, Walk(circuit, atoms)
 
         firsts = np.flatnonzero(np.diff(2 * owner[atoms] + is_norm[atoms], prepend=-1))
         self._groups = offsets(circuit.size[atoms])[np.append(firsts, len(atoms))]

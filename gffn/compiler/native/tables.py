@@ -23,6 +23,8 @@ class Sweep(NamedTuple):
     """Whether each tile repeats the forward sweep, for lack of residuals."""
     passes: bool = True
     """Whether derivatives pass along edges; see `Route.local`."""
+    dropped_only: bool = False
+    """Whether `arguments` has only the rows with dropout, and one for all others."""
     gives_own: bool = False
     """Whether some of the walk's own rows' cotangents are wanted."""
     gives_outer: bool = False

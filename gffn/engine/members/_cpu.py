@@ -20,8 +20,8 @@ from ...graph import offsets
 from .._residuals import reads_argument
 from ..native._rules import Rules, rules_of
 from ..native._translate import Untranslatable
+from ..native.cpu import _backprop, _ports, is_available
 from ..native.cpu import _kernels as kernels
-from ..native.cpu import _ports, is_available
 from ..native.cpu._compile import Kernel, Target, host, launch
 from ..native.cpu._threads import LINE, Needs
 from . import _unpack
@@ -76,7 +76,7 @@ class NativeSweeps:
         if to_inputs:
             operands["results rows"] = _input_port(n_inputs, by_example=True)
             results["results"] = self._rows(n_inputs)
-        found = self._run(kernels.backprop, operands, results)
+        found = self._run(_backprop.backprop, operands, results)
         x_bar = found.get("results")
         if x_bar is not None and members.x.ndim == 2:
             x_bar = x_bar.sum(0)
@@ -121,7 +121,7 @@ class NativeSweeps:
         n_members, n_rows = capacity.n_members, capacity.n_inputs + sizes.member_units
         is_derivative, is_backprop = (
             write is not kernels.forward,
-            write is kernels.backprop,
+            write is _backprop.backprop,
         )
         has_arguments = is_derivative and any(
             reads_argument(group.skeleton, family)

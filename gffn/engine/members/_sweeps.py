@@ -9,7 +9,7 @@ from jaxtyping import Array, Float
 
 from ...compiler import DEVICES, Device
 from ...compiler.members import words
-from .._sweeps import Point
+from .._point import Point
 from ._cpu import NativeSweeps
 from ._route import MemberRoute, Members
 from ._xla import XlaSweeps

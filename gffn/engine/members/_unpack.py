@@ -16,6 +16,7 @@ from ...compiler.native.tables import Header
 from ..native._code import Buffer, Variable
 from ..native._local import Unit, field_name
 from ..native._values import Value, at_least, at_most, where
+from ..native.cpu import _backprop
 from ..native.cpu import _kernels as kernels
 from ..native.cpu._compile import Job
 
@@ -150,7 +151,7 @@ class _Member:
 
 
 def run(job: Job, part: Value, scratch: Value, sums: Value, settings: Settings) -> None:
-    member, is_backprop = _Member(job, settings), settings.write is kernels.backprop
+    member, is_backprop = _Member(job, settings), settings.write is _backprop.backprop
     buffers, bounds = job.buffers | member.unpacked(scratch), member.bounds
 
     def own(array: str, width: Value) -> None:
@@ -174,7 +175,7 @@ def run(job: Job, part: Value, scratch: Value, sums: Value, settings: Settings) 
 def collect(job: Job, sums: Value, stride: Value, settings: Settings) -> None:
     """Hands out the sums in the order of their staging, after zeros for the unused."""
     member, code = _Member(job, settings), job.code
-    total = kernels.added_parts(job, sums, stride, member.n_sums(), settings.walk)
+    total = _backprop.added_parts(job, sums, stride, member.n_sums(), settings.walk)
     is_last = (job.member + 1).equals(member.bounds.n_members.astype(np.int64))
     ends = member.start(job.member + 1), (member.bounds.units, member.bounds.edges)
     for column in sorted({c for fields in settings.columns for _, c in fields}):

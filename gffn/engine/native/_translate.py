@@ -9,10 +9,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.core import Tracer
 from jax.extend.core import Literal
 from jax.typing import DTypeLike
 
+from ...intake import is_traced
 from ...neurons import Band, Shape, slope_of
 from .._jaxprs import needed_equations
 from . import _maths
@@ -54,7 +54,7 @@ def _convert(x: Value, dtype: DTypeLike) -> Value:
 
 
 maximum, minimum = partial(_extreme, at_least), partial(_extreme, at_most)
-_PLAIN: dict[str, Callable[..., Value]] = {
+_PLAIN: dict[str, Callable] = {
     **{name: getattr(operator, name) for name in ["add", "sub", "mul", "neg", "abs"]},
     **{name: getattr(operator, name) for name in ["lt", "le", "gt", "ge", "xor"]},
     **{name: partial(intrinsic, name) for name in ["sqrt", "floor", "ceil"]},
@@ -97,7 +97,7 @@ class Untranslatable(Exception):
 
 def _check(closed: Any, width: int) -> None:
     most = MOST_ENTRIES if width == 1 else 1
-    if any(isinstance(c, Tracer) or np.size(c) > most for c in closed.consts):
+    if any(is_traced(c) or np.size(c) > most for c in closed.consts):
         raise Untranslatable("an array that it holds")
     for equation in needed_equations(closed.jaxpr):
         name = equation.primitive.name

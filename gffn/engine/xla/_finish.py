@@ -47,12 +47,9 @@ class _Node:
         return values if scale is None else values * scale.read(self.tables.rows)
 
     def slope(self) -> Array:
-        stored = self.frame.scale is None  # dropout overwrites the transfer's value
-        y = (
-            self.frame.values.read(self.tables.rows)
-            if stored
-            else self.apply([], self.z)
-        )
+        y, scale = self.frame.values.read(self.tables.rows), self.frame.scale
+        if scale is not None:  # dropout has overwritten the transfer's value
+            y = jnp.where(scale.read(self.tables.rows) == 1, y, self.apply([], self.z))
         if isinstance(self.transfer, Transfer):
             return self.transfer.slope(self.z, y)
         return _over_nodes(lambda _, z, y: self.transfer.slope(z, y), 2)([], self.z, y)

@@ -109,7 +109,7 @@ class Rules:
 
     def __init__(self, ordinary: Callable[[Any, Tables, Frame], None], frame: Frame):
         self.ordinary, self.channels = ordinary, frame.channels
-        # See `_sweeps.device_for`.
+        # See `_planning.device_for`.
         self.are_apart = frame.cpu is None
 
     def _split(self, rows: Array) -> Jet:

@@ -51,7 +51,7 @@ class Shapes(NamedTuple):
 
     batch: int
     dtype: np.dtype
-    has_arguments: bool = False
+    n_arguments: int = 0
     has_residuals: bool = False
     has_dropout: bool = False
 
@@ -111,7 +111,7 @@ class Launch(eqx.Module):
             rows(circuit.n_input_rows),
             scale if shapes.has_dropout else None,
             rows(circuit.n_rows + 1),
-            rows((circuit.n_rows + 1) * shapes.has_arguments),
+            rows(shapes.n_arguments),
             launch=keep,
         )
         sweep(walker, rows)

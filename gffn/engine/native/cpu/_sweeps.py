@@ -17,11 +17,14 @@ from ..._frame import Baseline
 from ..._segmented import SegmentedArray
 from .._local import field_name
 from .._rules import rules_of
+from . import _backprop, _ports
 from . import _kernels as kernels
-from . import _ports
 from ._compile import Kernel, Target, host, launch
 from ._knockouts import knock_out
 from ._threads import Needs, lines
+
+_CURVED_EDGE = 4
+"""What a term that is not linear costs, as linear ones."""
 
 
 class Port(NamedTuple):
@@ -63,7 +66,10 @@ class Walker:
         self.dtype, self.batch = np.dtype(self.x.dtype), self.x.shape[1]
         self.first, self.stop = self.walk.units.row[[0, -1]] + [0, 1]
         self.span = np.arange(self.first, self.stop)
-        self.has_arguments = self.arguments.shape[0] > 0
+        n_arguments = self.arguments.shape[0]
+        self.sweep = Sweep(
+            n_arguments > 0, dropped_only=0 < n_arguments < self.values.shape[0]
+        )
         self.units = self._kept("units", lambda: tables.forward_tables(self.walk))
 
     def _kept(self, key: object, make: Callable[[], Any]) -> Any:
@@ -74,9 +80,16 @@ class Walker:
     def _not_computed(self, rows: Indices) -> Indices:
         return rows[~self.walk.computes[rows]]
 
-    def _residuals(self) -> dict[str, SegmentedArray]:
-        both = {"values": self.values, "arguments": self.arguments}
-        return {name: own for name, own in both.items() if own.shape[0]}
+    def _residuals(self) -> dict[str, tuple[SegmentedArray, Indices]]:
+        """With the rows of each that are the walk's."""
+        found = {"values": (self.values, self.span)}
+        if self.sweep.has_arguments:
+            every = np.arange(self.arguments.shape[0])
+            found["arguments"] = (
+                self.arguments,
+                every if self.sweep.dropped_only else self.span,
+            )
+        return found
 
     def _fields(self, prefix: str, columns: Mapping[int, Array]) -> dict[str, Array]:
         sizes = [(column.size,) for column in self.walk.circuit.columns]
@@ -90,13 +103,15 @@ class Walker:
 
     def forward(self, exits: Port, keeps: bool) -> Array:
         """With `keeps`, the walk's rows go to the residuals."""
-        shape = jax.ShapeDtypeStruct((len(self.span), self.batch), self.dtype)
         kept = self._residuals() if keeps else {}
+        results = {
+            name: jax.ShapeDtypeStruct((len(rows), self.batch), self.dtype)
+            for name, (_, rows) in kept.items()
+        }
         operands = {"cleared": self._not_computed(self.span).astype(np.int32)}
-        sweep, results = Sweep(self.has_arguments), dict.fromkeys(kept, shape)
-        found = self._run(kernels.forward, sweep, operands, results, exits)
-        for name, residual in kept.items():
-            residual.set(self.span, found[name])
+        found = self._run(kernels.forward, self.sweep, operands, results, exits)
+        for name, (residual, rows) in kept.items():
+            residual.set(rows, found[name])
         return found["results"]
 
     def direct(
@@ -146,7 +161,7 @@ class Walker:
                 operands[field_name("slots", body, field)] = pulls.slots[c]
                 names[c] = field_name("bar", body, field)
                 results[names[c]] = jax.ShapeDtypeStruct.like(self.columns[c])
-        found = self._run(kernels.backprop, sweep, operands, results, entries, pulls)
+        found = self._run(_backprop.backprop, sweep, operands, results, entries, pulls)
         return {c: found[name] for c, name in names.items()}, found["results"]
 
     def knock_out(self, exits: Indices) -> Array:
@@ -168,8 +183,8 @@ class Walker:
     ) -> tuple[Sweep, dict[str, Any]]:
         recomputes = self.values.is_zero(self.span[:1])
         residuals = {} if recomputes else self._residuals()
-        operands = {name: own.read(self.span) for name, own in residuals.items()}
-        sweep = Sweep(self.has_arguments, recomputes, not local)
+        operands = {name: own.read(rows) for name, (own, rows) in residuals.items()}
+        sweep = self.sweep._replace(recomputes=recomputes, passes=not local)
         return sweep, operands | self._port("seeds", port, seeds)
 
     def _point(self, also_read: Indices) -> dict[str, Any]:
@@ -219,7 +234,11 @@ class Walker:
         target = Target(*cpu.target) if cpu.target else host()
         lanes = (cpu.vector_bytes or target.vector_bytes) // dtype.itemsize
         n_units, cores = len(walk.units.row), os.process_cpu_count() or 1
-        work = cpu.work(n_units, len(walk.units.sources.values), batch)
+        rules = rules_of(walk, dtype, self.channels)
+        cost = np.where([body.is_linear for body in rules.bodies], 1, _CURVED_EDGE)
+        work = cpu.work(
+            n_units, int(cost[walk.units.body] @ walk.units.sources.lengths), batch
+        )
         tile = cpu.tile(walk.circuit.n_rows, work, batch, dtype.itemsize, lanes, cores)
         tile = max(tile, self.channels)
         lanes = min(lanes, tile)
@@ -241,10 +260,8 @@ class Walker:
             out.rows if is_forward or self.baseline else out.rows[:0]
         )
 
-        settings = kernels.Settings(
-            rules_of(walk, dtype, self.channels), sweep, dtype, tile, lanes
-        )
-        collect = kernels.collect if pulls else None
+        settings = kernels.Settings(rules, sweep, dtype, tile, lanes)
+        collect = _backprop.collect if pulls else None
         kernel = Kernel(write, collect, settings, _ports.source(dtype, tile, lanes))
         scratch, sums = (lines(n, dtype) for n in (n_rows * tile, header.n_sums))
         needs = Needs(-(-batch // tile), work, scratch, sums)
