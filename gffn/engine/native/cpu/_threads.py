@@ -2,7 +2,7 @@
 
 A job is a part of one member's tiles. The caller and the pool's tasks claim jobs from a
 counter, so a busy pool delays nothing. A task may start after the call has returned: it
-then finds no job, and touches only the shared state, which its last user frees.
+then finds no job, and touches only the shared state, which its last user gives up.
 
 Each part adds up its own cotangents, and whoever ends a member's last part adds these
 in order. So the bits do not depend on timing.
@@ -22,6 +22,10 @@ from ._ffi import Struct, buffer_of, call_api, call_at
 
 LINE = 64
 """The bytes of a cache line."""
+
+
+_MOST_SPARE = 2**28
+"""The bytes of scratch memory that may stay allocated between calls."""
 
 
 def lines(entries: int, dtype: np.dtype) -> int:
@@ -49,7 +53,7 @@ class Needs(NamedTuple):
         return np.array([*self[:-1], len(self.awaits), *self.awaits], np.int32)
 
 
-_FIELDS = """references next_worker next_job done jobs parts frame run collect counters
+_FIELDS = """size references next_worker next_job done jobs parts frame run collect counters
 scratch scratch_size sums sums_size awaits"""
 _State = type(
     "State",
@@ -94,9 +98,19 @@ def _wait_for(counter: Buffer, count: Value) -> None:
         call_named(code, "sched_yield")
 
 
+def _swap_spare(address: Value) -> Value:
+    """The last call's memory serves the next, which would else page it in afresh."""
+    code = address.builder
+    return address.holding(
+        code.atomic_rmw("xchg", code.module.globals["spare"], address.ir, "acq_rel")
+    )
+
+
 def _release(state: Struct) -> None:
     with state.code.when(_count(state.field("references"), -1).equals(1)):
-        call_named(state.code, "free", state.address)
+        kept = where(state["size"] <= _MOST_SPARE, state.address, 0)
+        call_named(state.code, "free", _swap_spare(kept))
+        call_named(state.code, "free", state.address - kept)
 
 
 def _work(module: ir.Module) -> None:
@@ -161,18 +175,22 @@ def _on_pool(
         failed()
 
 
-def _allocate(frame: Struct, size: Value) -> Value:
-    code, address = frame.code, call_named(frame.code, "malloc", size)
-    with code.when(address.equals(0)):
+def _allocate(frame: Struct, size: Value) -> Struct:
+    code = frame.code
+    address, room = Variable(_swap_spare(size.full(0))), Variable(size.full(0))
+    with code.when(address.value.differs(0)):
+        room.value = Struct(_State, address.value)["size"]
+    with code.when(room.value < size):
+        call_named(code, "free", address.value)
+        address.value, room.value = call_named(code, "malloc", size), size
+    with code.when(address.value.equals(0)):
         text = b"gffn ran out of memory for a sweep's rows.".ljust(LINE, b"\0")
         message = code.table(np.frombuffer(text, np.int64)).address
-        finish(
-            code,
-            call_api(
-                frame, "Error_Create", message=message, errc=_ffi.RESOURCE_EXHAUSTED
-            ),
-        )
-    return address
+        cause = {"message": message, "errc": _ffi.RESOURCE_EXHAUSTED}
+        finish(code, call_api(frame, "Error_Create", **cause))
+    state = Struct(_State, address.value)
+    state["size"] = room.value
+    return state
 
 
 def _dispatch(module: ir.Module) -> None:
@@ -197,7 +215,7 @@ def _dispatch(module: ir.Module) -> None:
     head = ctypes.sizeof(_State) + 8 * members
     copies = where(n_awaits > 0, members, where(parts > 1, members * parts, workers))
     n_lines = workers * scratch + copies * sums
-    state = Struct(_State, _allocate(frame, head + LINE * (n_lines + 1)))
+    state = _allocate(frame, head + LINE * (n_lines + 1))
     aligned = (state.address + head + (LINE - 1)) & -LINE
     state.update(references=workers, next_worker=1, next_job=0, done=0, frame=address)
     state.update(jobs=members * parts, parts=parts, run=run, collect=collect)
@@ -225,6 +243,8 @@ def source() -> ir.Module:
     - `collect(frame, member, parts, first_sums, bytes_between_sums)`.
     """
     module = ir.Module()
+    spare = ir.GlobalVariable(module, type_of(np.int64), "spare")
+    spare.linkage, spare.initializer = "internal", type_of(np.int64)(0)
     for write in _work, _task, _dispatch:
         write(module)
     return module
