@@ -255,6 +255,23 @@ def test_nesting_and_inference_mode():
         assert_close(own.on_batch(xs), (net(xs), own))
 
 
+def test_a_nested_normalised_output_can_be_normalised_again(key):
+    inner = gffn.Network({"x": 3}, {"h": (gffn.GaussianBars(2), ["x"])}, key=key)
+    inner, xs = perturbed(inner.with_batch_norm("h")), normal(0, 5, 3)
+    outer = gffn.Network({"x": 3}, {"net": (inner, ["x"])}).with_batch_norm(
+        "net", eps=1
+    )
+
+    def twice(xs):
+        h = inner.on_batch(xs)[0]
+        return (h - h.mean(0)) / jnp.sqrt(h.var(0) + 1)
+
+    def results(function):
+        return jax.jit(jax.value_and_grad(lambda xs: (function(xs) ** 3).sum()))(xs)
+
+    assert_close(results(lambda xs: outer.on_batch(xs)[0]), results(twice))
+
+
 def format_2_network():
     """What tests/files/format_2.npz holds. That file must never be written again."""
     line = gffn.Perceptron(1, "relu", weight=np.full((1, 1), 2.0), bias=np.ones(1))

@@ -17,7 +17,7 @@ from ._normalise import normalised
 def inline(blueprint: Blueprint) -> Atoms:
     graph, sizes = blueprint.graph, blueprint.sizes
     nested = {
-        id(kind): _sealed(inline(kind)) if isinstance(kind, Blueprint) else _noisy(kind)
+        id(kind): _sealed(kind) if isinstance(kind, Blueprint) else _noisy(kind)
         for kind in blueprint.kinds
         if isinstance(kind, Blueprint) or len(kind.dropout)
     }
@@ -99,12 +99,14 @@ def _noisy(kind: Kind) -> Atoms:
     )
 
 
-def _sealed(atoms: Atoms) -> Atoms:
+def _sealed(blueprint: Blueprint) -> Atoms:
     """Gives a nested network copies of the rows that it must not share.
 
     Its inputs need them if it drops some out. Its outputs need them if it reads them
     itself, because to the graph outside, the node's output feeds only its successors.
+    So do normalised outputs, as no normalising unit may read another.
     """
+    atoms = inline(blueprint)
     n_inputs, n_rows = atoms.n_input_rows, len(atoms.dropout)
     if atoms.dropout[:n_inputs].any():
         moved = np.arange(n_rows)
@@ -114,7 +116,8 @@ def _sealed(atoms: Atoms) -> Atoms:
         )
         atoms = _with_copy(inside, np.arange(n_inputs), atoms.dropout[:n_inputs])
     shared = np.append(atoms.sources.values, np.arange(n_inputs))
-    if np.isin(atoms.exits, shared).any():
+    is_normalised = np.isin(blueprint.graph.output_indices, blueprint.normalised)
+    if np.isin(atoms.exits, shared).any() or is_normalised.any():
         exits = len(atoms.dropout) + np.arange(len(atoms.exits))
         atoms = replace(
             _with_copy(atoms, atoms.exits, np.zeros(len(exits))), exits=exits

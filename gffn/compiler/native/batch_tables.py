@@ -71,6 +71,7 @@ class BatchWalk:
         self._new = new = np.argsort(self.order).astype(np.int32)
         self.n_kept, self.exits, self._raw = int(is_kept.sum()), new[exits], new[raw]
         self._normalises = normalises[self.order]
+        checked("rows to normalise", self._raw, self.n_kept, circuit.n_input_rows)
         self.slot_of = np.arange(circuit.n_rows)
         """Each row's among the cotangents. A normalised row's turns into its source's."""
         self.slot_of[new[circuit.row[norms]]] = self._raw
