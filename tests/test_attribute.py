@@ -11,6 +11,7 @@ import gffn
 from gffn.compiler import DEVICES
 from gffn.engine import planning_for
 
+from .interpreter import by_numpy
 from .oracle import Oracle, assert_close
 
 KEY = jr.key(0)
@@ -132,10 +133,10 @@ def test_integrated_gradients_are_the_path_integral(general):
         return jnp.hstack([slopes[n] * dots[n] for n in general.graph.names])
 
     ts = (np.arange(2000) + 0.5) / 2000
-    midpoints = jax.jit(jax.vmap(integrand, (0, None, None)))
-    expected = [np.mean([midpoints(ts, x, b) for b in BASELINES], (0, 1)) for x in XS]
+    every = jnp.vectorize(integrand, signature="(),(i),(i)->(o,u)")
+    expected = by_numpy(every)(ts, XS[:, None, None], BASELINES[:, None]).mean((1, 2))
     found = gffn.attribute(general, XS, "integrated_gradients", BASELINES)
-    assert_close(found.array, np.stack(expected), 1e-5)
+    assert_close(found.array, expected, 1e-5)
     assert_close(found.array[..., :5].sum(2), general(XS) - general(BASELINES).mean(0))
 
 

@@ -8,7 +8,7 @@ import pytest
 import gffn
 from gffn.network import as_inputs, read_outputs
 
-from .test_network import linear, one, quick_compiles  # noqa: F401
+from .test_network import linear, one
 
 XS = np.arange(12.0).reshape(3, 4)
 COLUMNS = ["a", "v[0]", "v[1]", 7]

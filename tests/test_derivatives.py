@@ -1,5 +1,7 @@
 """Jacobians, sensitivities and curvature, against `jax.jacrev` of the oracle."""
 
+from unittest.mock import Mock
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -12,6 +14,7 @@ from gffn.derivatives import _memory
 from gffn.derivatives._problem import Problem
 
 from .graphs import normal, perturbed, random_network, window_edges
+from .interpreter import by_numpy
 from .oracle import Oracle, assert_close
 
 METHODS = ["direct", "backprop", "mixed"]
@@ -25,7 +28,7 @@ def full_vector(net):
 def explicit(net, xs, output_fn=lambda y: y):
     oracle, full = Oracle(net), full_vector(net)
     function = lambda w, x: jnp.ravel(output_fn(oracle(full(w), x)))  # noqa: E731
-    return jax.jit(jax.vmap(jax.jacrev(function, (0, 1)), (None, 0)))(
+    return by_numpy(jax.vmap(jax.jacrev(function, (0, 1)), (None, 0)))(
         net.flat_params(), xs
     )
 
@@ -89,8 +92,8 @@ def test_a_jacobian_can_be_differentiated(key):
     oracle = jax.vmap(jax.jacrev(Oracle(net)), (None, 0))
     ours = lambda w, xs: gffn.jacobian(net.with_flat_params(w), xs)  # noqa: E731
     actual, expected = (
-        jax.jit(jax.grad(lambda w, f=f: jnp.sum(jnp.sin(f(w, xs)))))(net.flat_params())
-        for f in (ours, oracle)
+        jit(jax.grad(lambda w, f=f: jnp.sum(jnp.sin(f(w, xs)))))(net.flat_params())
+        for f, jit in [(ours, jax.jit), (oracle, by_numpy)]
     )
     assert_close(actual, expected)
 
@@ -122,7 +125,7 @@ def test_sweeps_skip_the_blocks_that_are_zero(key):
 def test_sensitivities_to_every_node():
     net = random_network(3, 7, "all", {"a": 1, "b": 3})
     x, oracle = normal(0, net.in_size), Oracle(net)
-    shifts = {name: jnp.zeros(net.shape(name)) for name in net.nodes}
+    shifts = {name: np.zeros(net.shape(name)) for name in net.nodes}
     inner = net.graph.layers()[1][0]
     for of, function in [
         (None, lambda shifts: oracle(net.flat_params(), x, shifts)),
@@ -130,7 +133,7 @@ def test_sensitivities_to_every_node():
         (jnp.sum, lambda shifts: oracle(net.flat_params(), x, shifts).sum()[None]),
     ]:
         actual = gffn.sensitivities(net, x, of)
-        for name, expected in jax.jit(jax.jacrev(function))(shifts).items():
+        for name, expected in by_numpy(jax.jacrev(function))(shifts).items():
             assert_close(actual[name], expected)
 
 
@@ -146,25 +149,23 @@ NETWORKS = {
 
 
 @pytest.fixture(params=[False, True], ids=["whole", "in chunks"])
-def chunked(request, monkeypatch):
+def batch(request, monkeypatch):
+    """Each has its own size, or the one would get the other's compiled programs."""
+    chunk_size = Mock(return_value=2)
     if request.param:
-        jax.clear_caches()
         for module in ("_examples", "_gauss_newton", "_jacobian", "_chain"):
-            monkeypatch.setattr(
-                f"gffn.derivatives.{module}.chunk_size", lambda *a, **k: 2
-            )
-    yield
-    if request.param:
-        jax.clear_caches()
+            monkeypatch.setattr(f"gffn.derivatives.{module}.chunk_size", chunk_size)
+    yield 7 if request.param else 5
+    assert chunk_size.called == request.param
 
 
 @pytest.mark.parametrize("name", NETWORKS)
-def test_curvature(key, name, chunked):
+def test_curvature(key, name, batch):
     net = NETWORKS[name](key)
-    xs, ys = normal(0, 5, net.in_size), normal(1, 5, net.out_size)
+    xs, ys = normal(0, batch, net.in_size), normal(1, batch, net.out_size)
     j, weights = explicit(net, xs)[0], np.abs(ys)
     v, matrix = normal(2, j.shape[2]), np.einsum("bo,bov,bow->vw", weights, j, j)
-    gradients = np.einsum("bo,bow->bw", 2 * (net(xs) - ys), j)
+    gradients = np.einsum("bo,bow->bw", 2 * (np.asarray(net(xs)) - ys), j)
     assert_close(gffn.gauss_newton(net, xs, weights), matrix)
     assert_close(gffn.ntk(net, xs), np.einsum("aow,bpw->aobp", j, j))
     assert_close(gffn.gradient_norms(net, xs, ys), np.linalg.norm(gradients, axis=1))

@@ -13,7 +13,7 @@ from gffn import Network, Perceptron
 
 from .graphs import Gate, Leaky, normal, perturbed, pick
 from .oracle import assert_close
-from .test_network import linear, quick_compiles, same  # noqa: F401
+from .test_network import linear, same
 
 KEY = jax.random.key(0)
 NEURONS = [

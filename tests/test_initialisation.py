@@ -12,7 +12,7 @@ from gffn.neurons import TRANSFERS
 
 from .graphs import normal
 from .oracle import assert_close
-from .test_network import linear, quick_compiles, same  # noqa: F401
+from .test_network import linear, same
 
 
 def towers(width, fan_in, size, depth, key):

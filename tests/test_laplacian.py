@@ -14,6 +14,7 @@ from gffn.engine import planning_for
 from gffn.engine.native import walkable
 
 from .graphs import PLANS, Gate, Leaky, normal, perturbed, window_edges
+from .interpreter import by_numpy
 from .oracle import Oracle, assert_close
 
 KEY = jax.random.key(0)
@@ -41,7 +42,7 @@ def check(net, plan, batch=5):
     point = net.flat_params(), normal(0, batch, net.in_size)
     dots = tuple(normal(1, *part.shape) for part in point)
     ours, by_jax = both(net)
-    y, y_dot = jax.jit(partial(jax.jvp, by_jax))(point, dots)
+    y, y_dot = by_numpy(partial(jax.jvp, by_jax))(point, dots)
     y_bar = normal(2, *y.shape)
 
     def sweeps(point):
@@ -117,8 +118,9 @@ def test_any_number_of_inputs(plan, n_inputs):
     )
     net = gffn.from_edges(edges, key=KEY)
     w, xs = net.flat_params(), normal(0, 1, n_inputs)
+    ours, by_jax = both(net)
     with planning_for(PLANS[plan]):
-        assert_close(*(jax.jit(function)(w, xs) for function in both(net)))
+        assert_close(jax.jit(ours)(w, xs), by_numpy(by_jax)(w, xs))
 
 
 def test_shapes_names_and_vmap(float32):

@@ -17,8 +17,9 @@ import gffn
 from gffn import Network, Perceptron
 
 from .graphs import normal, perturbed
+from .interpreter import by_numpy
 from .oracle import Oracle, assert_close
-from .test_network import linear, quick_compiles, same  # noqa: F401
+from .test_network import linear, same
 
 KEY = jax.random.key(0)
 
@@ -53,7 +54,7 @@ class Paper:
         counts = np.diff([*self.oracle.starts.values(), len(self.w)])
         self.columns = self._slices(dict(zip(net.nodes, counts, strict=True)))
         self.inputs = {"p": slice(0, 2), "q": slice(2, 3)}
-        self.values = jax.device_get(jax.jit(self.oracle.values)(self.w, self.x))
+        self.values = by_numpy(self.oracle.values)(self.w, self.x)
 
         def outputs(w, x):
             return self.every.with_flat_params(w)(x)
@@ -62,7 +63,7 @@ class Paper:
             return [mode(outputs, (0, 1))(w, x) for mode in (jax.jacfwd, jax.jacrev)]
 
         self.direct, self.backprop = jax.device_get(jax.jit(both)(self.w, self.x))
-        self.local = jax.device_get(jax.jit(self._local)(self.w, self.values))
+        self.local = by_numpy(self._local)(self.w, self.values)
         found = gffn.sensitivities(self.every, self.x)
         self.A = {name: np.asarray(found[name]) for name in net.nodes}
 
@@ -383,7 +384,7 @@ def test_a_randomly_wired_graph_of_convolutions():
         y = oracle.batch(w, xs)
         return jnp.sin(y).sum(), y
 
-    expected = jax.jit(jax.grad(total, has_aux=True))(net.flat_params())[::-1]
+    expected = by_numpy(jax.grad(total, has_aux=True))(net.flat_params())[::-1]
     assert_close(value_and_gradient(net, xs.reshape(3, 2, 4, 4)), expected)
 
 

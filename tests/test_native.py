@@ -23,7 +23,9 @@ from gffn.engine.native import _llvm
 from gffn.engine.native.cpu import _compile, _ffi, _threads
 
 from .graphs import normal, perturbed, window_edges
+from .interpreter import by_numpy
 from .oracle import Oracle, assert_close
+from .test_random_graphs import value_jvp_vjp
 
 XLA = replace(DEVICES["cpu"], native=None)
 REDUCTIONS = ["sum", "mean", "product", "max", "min", "maxabs", "median"]
@@ -44,21 +46,14 @@ def irregular(key, neuron=None):
     return perturbed(net)
 
 
-def sweeps(function, w, xs):
-    def all_three(w, xs):
-        dots = [normal(1, *a.shape).astype(a.dtype) for a in (w, xs)]
-        y, y_dot = jax.jvp(function, (w, xs), (*dots,))
-        return (
-            y,
-            y_dot,
-            jax.vjp(function, w, xs)[1](normal(2, *y.shape).astype(y.dtype)),
-        )
-
-    return jax.jit(all_three)(w, xs)
-
-
 def ours(net, xs):
-    return sweeps(lambda w, xs: net.with_flat_params(w)(xs), net.flat_params(), xs)
+    return value_jvp_vjp(
+        lambda w, xs: net.with_flat_params(w)(xs), net.flat_params(), xs
+    )
+
+
+def by_oracle(net, xs):
+    return value_jvp_vjp(Oracle(net).batch, net.flat_params(), xs, by_numpy)
 
 
 @pytest.fixture(scope="module")
@@ -66,7 +61,7 @@ def case():
     net = irregular(jax.random.key(0))
     xs = normal(0, 75, net.in_size)
     assert is_native(net)
-    return net, xs, sweeps(Oracle(net).batch, net.flat_params(), xs)
+    return net, xs, by_oracle(net, xs)
 
 
 @pytest.mark.parametrize(
@@ -279,7 +274,7 @@ def test_an_unknown_primitive_and_an_export_go_to_xla(key, case):
         "native",
     ]
     xs = normal(0, 5, net.in_size)
-    assert_close(ours(net, xs), sweeps(Oracle(net).batch, net.flat_params(), xs))
+    assert_close(ours(net, xs), by_oracle(net, xs))
     net, xs, (y, *_) = case
     exported = jax.export.export(jax.jit(lambda xs: net(xs)))(xs)
     assert "@gffn_" not in exported.mlir_module()

@@ -26,15 +26,6 @@ from .graphs import normal, random_network
 from .oracle import assert_close
 
 
-@pytest.fixture(autouse=True, scope="module")
-def quick_compiles():
-    """These tests run each program once, on a few numbers."""
-    before = jax.config.read("jax_disable_most_optimizations")
-    jax.config.update("jax_disable_most_optimizations", True)
-    yield
-    jax.config.update("jax_disable_most_optimizations", before)
-
-
 def linear(weight, bias=None):
     weight = np.array(weight, float)
     bias = np.zeros(len(weight)) if bias is None else np.array(bias, float)

@@ -12,7 +12,6 @@ from gffn.neurons import RADIAL, TRANSFERS, WrongRuleError
 
 from .graphs import Gate, Leaky, normal
 from .oracle import FUNCTIONS, assert_close
-from .test_network import quick_compiles  # noqa: F401
 
 KINDS = {
     "perceptrons": [

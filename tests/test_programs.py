@@ -16,6 +16,7 @@ from gffn.compiler.xla import TUNINGS
 from gffn.engine import plan_for, planning_for, route
 
 from .graphs import PLANS, Leaky, layered_edges, normal, random_network, window_edges
+from .interpreter import by_numpy
 from .oracle import Oracle, assert_close
 
 gradient = jax.jit(jax.grad(lambda net, xs: jnp.mean(jax.vmap(net)(xs) ** 2)))
@@ -210,7 +211,7 @@ def test_jax_finds_no_leaked_tracer(key):
     w, xs = net.flat_params(), normal(0, 19, net.in_size)
     with planning_for(PLANS["small turns"]), jax.checking_leaks():
         actual = gffn.jacobian(net, xs)
-    assert_close(actual, jax.jit(jax.jacrev(Oracle(net).batch))(w, xs))
+    assert_close(actual, by_numpy(jax.jacrev(Oracle(net).batch))(w, xs))
 
 
 def test_users_may_ask_for_less_precision(key, float32):
@@ -249,14 +250,13 @@ def test_a_bad_value_reaches_only_its_descendants(key, plan):
             np.inf,
         )
 
-    @partial(jax.jit, static_argnums=0)
     def sweeps(function, xs):
         y, y_dot = jax.jvp(function, (xs,), (xs,))
         return y, y_dot, *jax.vjp(function, xs)[1](y_bars)
 
-    expected = sweeps(partial(Oracle(net).batch, w), xs)
+    expected = by_numpy(partial(sweeps, partial(Oracle(net).batch, w)))(xs)
     with planning_for(PLANS[plan]):
-        actual = sweeps(lambda xs: net(xs), xs)
+        actual = jax.jit(partial(sweeps, net))(xs)
     for found, wanted in zip(actual, expected, strict=True):
         assert np.isfinite(wanted[1:5]).any()
         assert np.isinf(wanted).any() and np.isnan(wanted).any()
@@ -269,7 +269,7 @@ def test_padding_turns_no_infinite_weight_into_nan(key, plan):
     net = gffn.from_edges(edges, output_neuron=gffn.Perceptron(1), key=key)
     w, xs = net.flat_params(), normal(0, 2, net.in_size)
     each_infinite = jnp.where(np.eye(len(w)), np.inf, w)
-    expected = jax.jit(jax.vmap(Oracle(net).batch, (0, None)))(each_infinite, xs)
+    expected = by_numpy(jax.vmap(Oracle(net).batch, (0, None)))(each_infinite, xs)
     assert np.isfinite(expected).all()
     with planning_for(PLANS[plan]):
         actual = jax.vmap(lambda w: net.with_flat_params(w)(xs))(each_infinite)

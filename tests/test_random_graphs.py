@@ -17,12 +17,12 @@ from .graphs import (
     random_network,
     window_edges,
 )
+from .interpreter import by_numpy
 from .oracle import Oracle, assert_close
 
 
-def value_jvp_vjp(function, w, xs):
-    # XLA's optimiser would take most of the time.
-    @partial(jax.jit, compiler_options={"xla_backend_optimization_level": 0})
+def value_jvp_vjp(function, w, xs, jit=jax.jit):
+    @jit
     def all_three(w, xs):
         dots = normal(1, *w.shape).astype(w.dtype), normal(2, *xs.shape).astype(w.dtype)
         y, y_dot = jax.jvp(function, (w, xs), dots)
@@ -34,7 +34,7 @@ def value_jvp_vjp(function, w, xs):
 
 def check(net, plans, batch=19, tolerance=1e-10):
     w, xs = net.flat_params(), normal(0, batch, net.in_size).astype(net.dtype)
-    expected = value_jvp_vjp(Oracle(net).batch, w, xs)
+    expected = value_jvp_vjp(Oracle(net).batch, w, xs, by_numpy)
     for plan in plans:
         with planning_for(PLANS[plan]):
             actual = value_jvp_vjp(lambda w, xs: net.with_flat_params(w)(xs), w, xs)

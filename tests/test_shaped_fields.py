@@ -15,6 +15,7 @@ from gffn.network import by_node
 from gffn.neurons import rule_comparisons
 
 from .graphs import PLANS, normal
+from .interpreter import by_numpy
 from .oracle import assert_close
 from .test_random_graphs import value_jvp_vjp
 
@@ -177,7 +178,7 @@ def test_both_back_ends_run_them(kind, plan):
     w, xs = net.flat_params(), normal(0, 9, 2) / 3
     with planning_for(PLANS[plan]):
         actual = value_jvp_vjp(lambda w, xs: net.with_flat_params(w)(xs), w, xs)
-    assert_close(actual, value_jvp_vjp(expected, w, xs))
+    assert_close(actual, value_jvp_vjp(expected, w, xs, by_numpy))
 
 
 def test_partials_from_jax_take_the_same_fast_paths():

@@ -12,6 +12,7 @@ from gffn.engine import planning_for
 from gffn.engine.native import has_native_band
 
 from .graphs import PLANS, normal, perturbed
+from .interpreter import by_numpy
 from .oracle import Oracle, assert_close
 from .test_random_graphs import check
 
@@ -75,7 +76,7 @@ def test_dense_layers():
 
 def test_the_jacobian_and_the_rules(mixed):
     xs = normal(0, 3, 3)
-    expected = jax.jit(jax.jacfwd(Oracle(mixed).batch))(mixed.flat_params(), xs)
+    expected = by_numpy(jax.jacfwd(Oracle(mixed).batch))(mixed.flat_params(), xs)
     assert_close(gffn.jacobian(mixed, xs), expected)
     gffn.check_neuron(gffn.Spline(2), [2], key=KEY)
 
@@ -104,7 +105,7 @@ def test_a_population_gives_each_member_its_span():
     gradient = jax.grad(lambda model: (model(xs) ** 2).sum())
     for net, found in zip(nets, gradient(gffn.Population(nets)), strict=True):
         expected = jax.grad(lambda w: (Oracle(net).batch(w, xs) ** 2).sum())  # noqa: B023
-        assert_close(found.flat_params(), jax.jit(expected)(net.flat_params()))
+        assert_close(found.flat_params(), by_numpy(expected)(net.flat_params()))
 
 
 def test_files_and_edits_keep_each_span(mixed, tmp_path):

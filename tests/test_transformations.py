@@ -1,5 +1,7 @@
 """JAX's transformations, alone and nested, give what they give on the oracle."""
 
+from functools import partial
+
 import equinox as eqx
 import jax
 import jax.numpy as jnp
@@ -12,6 +14,7 @@ import gffn
 from gffn.engine import planning_for
 
 from .graphs import PLANS, normal, perturbed, window_edges
+from .interpreter import by_numpy
 from .oracle import Oracle, assert_close
 
 
@@ -98,7 +101,7 @@ def test_transformation(net, case):
     w, xs = net.flat_params(), normal(0, 4, 3)
     ours, oracle = lambda w, x: net.with_flat_params(w)(x), Oracle(net)
     actual = jax.jit(lambda w, xs: CASES[case](ours, w, xs))(w, xs)
-    assert_close(actual, jax.jit(lambda w, xs: CASES[case](oracle, w, xs))(w, xs))
+    assert_close(actual, by_numpy(lambda w, xs: CASES[case](oracle, w, xs))(w, xs))
 
 
 @pytest.mark.parametrize("case", ["vmap of grad", "grad of ensemble"])
@@ -117,18 +120,21 @@ def test_named_rules_outside_jit(net):
         ((None, x_dot), (0 * w_dot, x_dot)),
         ((None, None), (0 * w_dot, 0 * x_dot)),
     ]:
-        assert_close(gffn.jvp(net, xs, *ours), jax.jvp(oracle, (w, xs), theirs))
+        assert_close(
+            gffn.jvp(net, xs, *ours),
+            by_numpy(partial(jax.jvp, oracle))((w, xs), theirs),
+        )
     y, pullback = gffn.vjp(net, xs)
     net_bar, x_bar = pullback(y_bar)
-    expected, reference = jax.vjp(oracle, w, xs)
-    assert_close((y, net_bar.flat_params(), x_bar), (expected, *reference(y_bar)))
+    expected = by_numpy(lambda: (oracle(w, xs), jax.vjp(oracle, w, xs)[1](y_bar)))()
+    assert_close((y, net_bar.flat_params(), x_bar), expected)
 
 
 def test_with_jit_disabled(net):
     xs = normal(0, 4, 3)
     with jax.disable_jit():
         y = net(xs)
-    assert_close(y, Oracle(net).batch(net.flat_params(), xs))
+    assert_close(y, by_numpy(Oracle(net).batch)(net.flat_params(), xs))
 
 
 def test_an_empty_batch(net):
@@ -278,7 +284,7 @@ def test_strict_promotion_of_types_and_ranks(key):
         matrix, kernel, product = everything()
     net = gffn.from_edges(window_edges(3, 6, 2, 3), neuron=neurons, key=key)
     w = net.flat_params()
-    j = jax.jit(jax.jacrev(Oracle(net).batch))(w, normal(0, 3, net.in_size))
+    j = by_numpy(jax.jacrev(Oracle(net).batch))(w, normal(0, 3, net.in_size))
     assert_close(matrix, np.einsum("bov,bow->vw", j, j))
     assert_close((kernel, product), (np.einsum("aow,w,bpw->aobp", j, w, j), matrix @ w))
 
