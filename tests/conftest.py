@@ -4,6 +4,12 @@ from pathlib import Path
 import jax
 import pytest
 
+import gffn
+
+from .shapes import watch_package
+
+watch_package(gffn)
+
 
 @pytest.fixture
 def key():
