@@ -1,6 +1,7 @@
 """Settings for the tests and the doctests."""
 
 import gc
+import os
 from pathlib import Path
 
 import jax
@@ -10,6 +11,7 @@ from hypothesis import HealthCheck, Phase, settings
 jax.config.update("jax_enable_x64", True)
 # Most programs run once, on a few numbers, so the time goes into making them.
 jax.config.update("jax_disable_most_optimizations", True)
+os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"  # for the processes that tests start
 jax.config.update("jax_traceback_in_locations_limit", 0)
 gc.set_threshold(200_000)
 

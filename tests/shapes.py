@@ -56,6 +56,7 @@ def fits(value, hints):
     if isinstance(value, Seen):
         return any(isinstance(value, h) for h in hints if not isinstance(h, list))
     tuples = [h for h in hints if isinstance(h, list) and len(h) == len(value)]
+    tuples = tuples or [[hints] * len(value)]  # as for `*arrays`
     return any(all(map(fits, value, items, strict=True)) for items in tuples)
 
 
@@ -103,7 +104,9 @@ def watch_package(package):
                 versions = [[value]]
             else:
                 bases = [*map(vars, value.__mro__)]
-                versions = [[b[n] for b in bases if n in b] for n in vars(value)]
+                # JAX calls a named tuple's `__new__` with leaves that it has batched.
+                names = vars(value).keys() - {"__new__"}
+                versions = [[b[n] for b in bases if n in b] for n in names]
             for own in versions:
                 if function := underlying(own[0]):
                     watch(function, *filter(None, map(underlying, own[1:])))

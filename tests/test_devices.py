@@ -28,7 +28,6 @@ from .oracle import assert_close
 
 def launch(*arguments, devices):
     flags = f"--xla_force_host_platform_device_count={devices}"
-    flags += " --xla_backend_optimization_level=0"
     settings = {"XLA_FLAGS": flags, "JAX_PLATFORMS": "cpu", "JAX_ENABLE_X64": "1"}
     return subprocess.Popen(
         [sys.executable, "-m", "tests.test_devices", *map(str, arguments)],

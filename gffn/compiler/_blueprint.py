@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Float, Int
 
 from ..graph import (
     Graph,
@@ -137,14 +137,14 @@ class Blueprint:
     def neuron_entries(self, vertices: Indices) -> Indices:
         return ranges(self.param_starts[vertices], self.neuron_params[vertices])
 
-    def norm_entries(self, vertices: Indices) -> Indices:
+    def norm_entries(self, vertices: Indices) -> Int[np.ndarray, "units fields"]:
         """Those of normalised vertices, with a row for each unit."""
         counts = len(NORM_STARTS) * self.sizes[vertices]
         entries = ranges(self.param_starts[vertices + 1] - counts, counts)
         return entries.reshape(-1, len(NORM_STARTS))
 
     @cached_property
-    def all_norm_entries(self) -> Indices:
+    def all_norm_entries(self) -> Int[np.ndarray, "units fields"]:
         """Likewise for all normalised units, nested ones included."""
         found = [self.norm_entries(self.normalised)]
         for kind, vertices in self.by_kind():

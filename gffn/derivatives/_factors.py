@@ -16,7 +16,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int
 
 from ..compiler import Circuit, Family, find_blocks
 from ..engine import Point, backprop, direct, route
@@ -33,8 +33,8 @@ class Layer(NamedTuple):
 
     rows: Indices
     sources: Indices
-    flat: Indices
-    """The places in the flat vector, as `[units, sources + 1]`."""
+    flat: Int[np.ndarray, "units sources+1"]
+    """The places in the flat vector."""
 
 
 class LayerFactors(NamedTuple):

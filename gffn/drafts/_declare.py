@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
-from jaxtyping import PRNGKeyArray
+from jaxtyping import Int, PRNGKeyArray
 
 from ..compiler import Blueprint, Classified, Kind, check_shape, classify
 from ..graph import Graph, Indices, Name, Ragged, check_limit, components, distinct
@@ -53,7 +53,7 @@ class Draft:
     sharing: list[tuple[Indices, Indices, Indices]] = field(default_factory=list)
     """Positions, labels that are equal where these are tied, and their groups."""
 
-    def give(self, positions: Indices, values: Any) -> None:
+    def give(self, positions: Int[np.ndarray, "..."], values: Any) -> None:
         """Of two values for a parameter, or for tied ones, the later holds."""
         self.positions.append(positions.ravel())
         self.values.append(values)

@@ -11,7 +11,7 @@ from ..graph import Indices
 from ._residuals import reads_arguments
 from ._route import Route
 
-Rows = Float[Array, "rows batch"]
+Rows = Float[Array, "_rows batch"]
 
 
 class Point(NamedTuple):

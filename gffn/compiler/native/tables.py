@@ -7,6 +7,7 @@ does not compute.
 from typing import Any, NamedTuple
 
 import numpy as np
+from jaxtyping import Int
 
 from ...graph import Indices, Ragged, offsets, ranges
 from ...neurons import REDUCTIONS
@@ -182,7 +183,7 @@ class Pulls(NamedTuple):
     """The numbers of the units, and then the outer rows."""
     stops: Indices
     """For each visit and each family that sums, where its edges end in `pulls`."""
-    pulls: Indices
+    pulls: Int[np.ndarray, "edges 2"]
     """For each edge out of a visited row, its target's row and its place."""
     pushed: Indices
     """The rows that other families read."""
