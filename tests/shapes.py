@@ -13,6 +13,8 @@ import sys
 from annotationlib import Format, get_annotations
 from typing import Any, NamedTuple, TypeAliasType, Union, get_args, get_origin
 
+import jax
+import numpy as np
 from jaxtyping import AbstractArray, jaxtyped
 
 TOOL, EVENTS = 4, sys.monitoring.events
@@ -33,7 +35,7 @@ class Seen(NamedTuple):
 def seen(value):
     if type(value) is tuple:
         return [*map(seen, value)]
-    is_array = hasattr(type(value), "shape") and hasattr(type(value), "dtype")
+    is_array = isinstance(value, np.ndarray | jax.Array)
     return Seen(value.shape, value.dtype) if is_array else None
 
 

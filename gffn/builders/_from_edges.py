@@ -7,7 +7,7 @@ import equinox as eqx
 import jax.random as jr
 import numpy as np
 from jax.typing import DTypeLike
-from jaxtyping import PRNGKeyArray
+from jaxtyping import Array, Key, PRNGKeyArray
 
 from ..drafts import Declaration, Neuron, declare, give_weights
 from ..graph import Graph, Name, Ragged, check_ordered, listing, several
@@ -129,7 +129,7 @@ def _assign(
     return neurons, neuron_of
 
 
-def _made(factory: Callable, keys: PRNGKeyArray) -> list[Any]:
+def _made(factory: Callable, keys: Key[Array, " nodes"]) -> list[Any]:
     try:
         return [*map(factory, keys)]
     except TypeError as error:

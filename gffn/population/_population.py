@@ -98,7 +98,7 @@ class Population(AbstractCopyable):
             *from_table(table, inputs, outputs, (neuron, output_neuron), dtype, key)
         )
 
-    def __call__(self, xs: Any) -> Float[Array, "members batch outputs"]:
+    def __call__(self, xs: Any) -> Float[Array, "members *batch outputs"]:
         """Evaluates all members. It is jitted.
 
         **Arguments:**

@@ -24,8 +24,8 @@ def sweep(
     device: Device,
     point: Point,
     dots: Sequence[Array] = (),
-    seeds: Float[Array, "batch width"] | None = None,
-) -> tuple[list[Array], Float[Array, "batch width"]]:
+    seeds: Float[Array, "batch entering"] | None = None,
+) -> tuple[list[Array], Float[Array, "batch leaving"]]:
     """The cotangents of the route's columns, if any, and the rows that leave."""
     capacity, batch, (*columns, tables, stamp) = (
         route.capacity,
