@@ -11,6 +11,7 @@ import inspect
 import pkgutil
 import sys
 from annotationlib import Format, get_annotations
+from functools import cache
 from typing import Any, NamedTuple, TypeAliasType, Union, get_args, get_origin
 
 import jax
@@ -34,7 +35,7 @@ class Seen(NamedTuple):
 
 def seen(value):
     if type(value) is tuple:
-        return [*map(seen, value)]
+        return tuple(map(seen, value))
     is_array = isinstance(value, np.ndarray | jax.Array)
     return Seen(value.shape, value.dtype) if is_array else None
 
@@ -62,20 +63,25 @@ def fits(value, hints):
     return any(all(map(fits, value, items, strict=True)) for items in tuples)
 
 
-def _on_start(code, offset):
-    frame = sys._getframe(1)
-    _arguments[id(frame)] = {n: seen(frame.f_locals.get(n)) for n in _hints[code]}
-
-
-def _on_return(code, offset, result):
-    values = _arguments.pop(id(sys._getframe(1))) | {"return": seen(result)}
+@cache
+def check(code, values):
+    named = dict(values)
     with jaxtyped("context"):
-        wrong = [n for n, hints in _hints[code].items() if not fits(values[n], hints)]
+        wrong = [n for n, hints in _hints[code].items() if not fits(named[n], hints)]
     if wrong:
         raise WrongShapeError(
             f"`{wrong[0]}` of {code.co_qualname} ({code.co_filename}:"
-            f"{code.co_firstlineno}) does not fit {_hints[code][wrong[0]]}: {values}"
+            f"{code.co_firstlineno}) does not fit {_hints[code][wrong[0]]}: {named}"
         )
+
+
+def _on_start(code, offset):
+    frame = sys._getframe(1)
+    _arguments[id(frame)] = [(n, seen(frame.f_locals.get(n))) for n in _hints[code]]
+
+
+def _on_return(code, offset, result):
+    check(code, (*_arguments.pop(id(sys._getframe(1))), ("return", seen(result))))
 
 
 def watch(function, *overridden):

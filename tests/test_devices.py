@@ -16,6 +16,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+import pytest
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
@@ -26,38 +27,35 @@ from .graphs import PLANS, normal, window_edges
 from .oracle import assert_close
 
 
-def launch(*arguments, devices):
-    flags = f"--xla_force_host_platform_device_count={devices}"
-    settings = {"XLA_FLAGS": flags, "JAX_PLATFORMS": "cpu", "JAX_ENABLE_X64": "1"}
-    return subprocess.Popen(
-        [sys.executable, "-m", "tests.test_devices", *map(str, arguments)],
-        cwd=Path(__file__).parents[1],
-        env=os.environ | settings,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        text=True,
-    )
-
-
-def finish(*processes):
-    try:
-        for process in processes:
-            output, _ = process.communicate(timeout=280)
-            assert process.returncode == 0 and "checked" in output, output
-    finally:
-        for process in processes:
-            process.kill()
-
-
-def test_virtual_devices():
-    finish(launch(devices=4))
-
-
-def test_two_processes():
+@pytest.mark.parametrize("count", [1, 2], ids=["virtual devices", "two processes"])
+def test_four_devices_give_the_result_of_one(count, tmp_path):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
-    finish(*(launch(port, rank, devices=1) for rank in (0, 1)))
+    direct = {k: v for k, v in os.environ.items() if not k.lower().endswith("_proxy")}
+    settings = {
+        "JAX_NUM_CPU_DEVICES": str(4 // count),
+        "JAX_PLATFORMS": "cpu",
+        "JAX_ENABLE_X64": "1",
+    }
+    paths = [tmp_path / f"{rank}.npy" for rank in range(count)]
+    processes = [
+        subprocess.Popen(
+            [sys.executable, "-m", __name__, *map(str, (path, port, count, rank))],
+            cwd=Path(__file__).parents[1],
+            env=direct | settings,
+        )
+        for rank, path in enumerate(paths)
+    ]
+    try:
+        assert [process.wait(600) for process in processes] == [0] * count
+    finally:
+        for process in processes:
+            process.kill()
+            process.wait()
+    expected = training_runs(None, count)
+    for path in paths:
+        assert_close(np.load(path), expected, 1e-9)
 
 
 def problem():
@@ -125,23 +123,31 @@ def check_derivatives_by_shard(mesh, xs):
             assert_close(jax.jit(by_shard)(xs), jax.jit(function)(np.asarray(xs)))
 
 
-def check_training(mesh):
+def training_runs(mesh, count):
+    """Neither the 15 examples nor the batches of 5 divide among 4 devices.
+
+    Each of `count` processes compiles every run, so with two there are fewer runs.
+    """
     net, xs, ys = problem()
-    for optimizer in (optax.adam(1e-2), gffn.LevenbergMarquardt()):
-        one, many = (
-            gffn.fit(
-                net,
-                xs[:15],
-                ys[:15],
-                optimizer=optimizer,
-                epochs=3,
-                key=jax.random.key(1),
-                mesh=own,
-            )
-            for own in (None, mesh)
-        )
-        assert_close(many.net, one.net, 1e-7)
-        assert not np.allclose(many.net.flat_params(), net.flat_params())
+    key, weights = jax.random.key(1), np.arange(15.0) % 4
+    fit = partial(gffn.fit, xs=xs[:15], ys=ys[:15], epochs=2, mesh=mesh, key=key)
+    second_order = partial(fit, optimizer=gffn.LevenbergMarquardt(space="parameters"))
+    results = [
+        fit(net, batch_size=5, weights=weights, validation=(xs[:7], ys[:7])),
+        last := second_order(net, weights=weights),
+        # A network that is on a mesh stays there.
+        second_order(last.net, weights=weights, state=last.state, mesh=None),
+    ]
+    if count == 1:
+        linear = gffn.mlp([net.in_size, net.out_size], key=key)
+        results += [
+            fit(linear, loss=lambda p, y: jnp.std(p - y)),
+            fit(linear, optimizer=gffn.LevenbergMarquardt(space="examples")),
+        ]
+    assert all(result.history.loss[1] < result.history.loss[0] for result in results)
+    return np.concatenate(
+        [[*r.history.loss, *r.net.flat_params().tolist()] for r in results]
+    )
 
 
 def check_normalisation(mesh):
@@ -168,19 +174,28 @@ def check_normalisation(mesh):
     assert_close(many.net, one.net)
 
 
-if __name__ == "__main__":
-    axis_types = [AxisType.Auto, AxisType.Explicit]
-    if len(sys.argv) > 1:
-        address = f"127.0.0.1:{sys.argv[1]}"
+def main(path, port, count, rank):
+    if count > 1:
+        address = f"127.0.0.1:{port}"
         jax.distributed.initialize(
-            address, 2, int(sys.argv[2]), coordinator_bind_address=address
+            address,
+            count,
+            rank,
+            cluster_detection_method="deactivate",
+            coordinator_bind_address=address,
         )
-        axis_types = [AxisType.Explicit]
-    for axis_type in axis_types:
-        mesh = jax.make_mesh((jax.device_count(),), ("data",), (axis_type,))
-        check_gradients(mesh)
-    if len(sys.argv) == 1:
-        check_derivatives(mesh)
-        check_normalisation(mesh)
-    check_training(mesh)
-    print("checked")
+    auto, explicit = (
+        jax.make_mesh((4,), ("data",), (kind,))
+        for kind in (AxisType.Auto, AxisType.Explicit)
+    )
+    check_gradients(explicit)
+    if count == 1:
+        check_gradients(auto)
+        check_derivatives(explicit)
+        check_normalisation(explicit)
+    square = jax.make_mesh((2, 2), ("a", "b"), (AxisType.Explicit,) * 2)
+    np.save(path, training_runs(square if count == 1 else auto, count))
+
+
+if __name__ == "__main__":
+    main(sys.argv[1], *map(int, sys.argv[2:]))
