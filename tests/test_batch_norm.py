@@ -16,6 +16,7 @@ import gffn
 from gffn.engine import planning_for
 
 from .graphs import PLANS, Leaky, normal, perturbed, window_edges
+from .interpreter import by_numpy
 from .oracle import Cursor, assert_close, body, transfer
 
 FORMAT_2 = Path(__file__).parent / "files/format_2.npz"
@@ -118,7 +119,7 @@ def test_values_derivatives_and_running_statistics(case, plan, batch):
         found, moved = jax.jit(
             lambda: results(lambda w, xs: net.with_flat_params(w).on_batch(xs))
         )()
-    expected, statistics = jax.jit(
+    expected, statistics = by_numpy(
         lambda: results(lambda w, xs: by_definition(plain, positions, w, xs))
     )()
     assert_close(found, expected, 1e-8)
@@ -132,7 +133,7 @@ def test_values_derivatives_and_running_statistics(case, plan, batch):
         afterwards = moved(xs)
     assert_close(
         afterwards,
-        jax.jit(lambda: by_definition(plain, positions, w, xs, running))()[0],
+        by_numpy(lambda: by_definition(plain, positions, w, xs, running))()[0],
     )
 
 
@@ -164,11 +165,11 @@ def test_vmap_keeps_batches_apart_and_second_derivatives_are_right():
         return jax.vmap(cubes(function), (None, 0))(w, xs), curvature
 
     found, expected = (
-        jax.jit(partial(results, function))(net.flat_params())
-        for function in (
-            lambda w, xs: net.with_flat_params(w).on_batch(xs),
-            partial(by_definition, plain, {"h": "after"}),
-        )
+        jit(partial(results, function))(net.flat_params())
+        for jit, function in [
+            (jax.jit, lambda w, xs: net.with_flat_params(w).on_batch(xs)),
+            (by_numpy, partial(by_definition, plain, {"h": "after"})),
+        ]
     )
     assert_close(found, expected, 1e-8)
 

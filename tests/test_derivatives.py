@@ -51,9 +51,13 @@ def test_all_methods_on_random_graphs(kinds, seed):
     net = random_network(seed, 7, kinds, {"a": 1, "b": 3})
     xs = normal(0, 3, net.in_size)
     by_params, by_inputs = explicit(net, xs)
-    for method in METHODS:
-        assert_close(gffn.jacobian(net, xs, method=method), by_params)
-    assert_close(gffn.jacobian(net, xs, "inputs", METHODS[seed % 3]), by_inputs)
+
+    @jax.jit  # as one program, they share the forward sweep and the local derivatives
+    def jacobians(net, xs):
+        found = [gffn.jacobian(net, xs, method=method) for method in METHODS]
+        return found, gffn.jacobian(net, xs, "inputs", METHODS[seed % 3])
+
+    assert_close(jacobians(net, xs), ([by_params] * len(METHODS), by_inputs))
 
 
 @pytest.mark.parametrize("method", METHODS)

@@ -155,15 +155,16 @@ def test_own_loop_over_an_ensemble():
 
 
 def test_resuming_and_carrying_the_state():
-    run = partial(gffn.fit, xs=XS, ys=YS, optimizer=LevenbergMarquardt())
-    first = run(linear(), epochs=1)
+    xs = np.c_[XS, XS[:, 0] ** 2]
+    run = partial(gffn.fit, xs=xs, ys=YS, optimizer=LevenbergMarquardt())
+    first = run(linear(4), epochs=1)
     second = run(first.net, epochs=1, state=first.state)
     assert_array_equal(
-        second.net.flat_params(), run(linear(), epochs=2).net.flat_params()
+        second.net.flat_params(), run(linear(4), epochs=2).net.flat_params()
     )
     edited = first.net.freeze(fields="bias")
     state = gffn.carry_state(first.state, edited, LevenbergMarquardt())
-    assert_allclose(*jax.tree.leaves(state.curvature), (XS**2).mean(0))
+    assert_allclose(*jax.tree.leaves(state.curvature), (xs**2).mean(0))
 
 
 @pytest.mark.parametrize("space", ["parameters", "examples"])

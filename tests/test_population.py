@@ -3,6 +3,7 @@
 import gc
 import pickle
 from dataclasses import replace
+from functools import partial
 
 import equinox as eqx
 import jax
@@ -20,6 +21,7 @@ from gffn.compiler.members import words
 from gffn.engine import planning_for
 
 from .graphs import Leaky, normal, perturbed, window_edges
+from .interpreter import by_numpy
 from .oracle import Oracle, assert_close
 from .test_shaped_fields import Powers
 
@@ -101,9 +103,7 @@ def check_derivatives(nets, xs, device):
             return oracle(eqx.tree_at(lambda n: n.frozen, net, frozen), xs)
 
         own = xs if xs.ndim == 2 else xs[i]
-        *expected, own_bar = jax.jit(derivatives, static_argnums=0)(
-            trained, net, own, y_bar[i]
-        )
+        *expected, own_bar = by_numpy(partial(derivatives, trained))(net, own, y_bar[i])
         assert_close([y[i], y_dot[i], bar[i]], expected)
         x_bars.append(own_bar)
     assert_close(x_bar, sum(x_bars) if xs.ndim == 2 else np.stack(x_bars))
@@ -137,7 +137,7 @@ def test_shaped_fields_and_functions_without_native_code():
         return jnp.sum(jnp.sin(jax.vmap(one)(xs)))
 
     value, grad = jax.jit(jax.value_and_grad(loss))(population, xs)
-    assert_close((value, grad[0]), jax.jit(jax.value_and_grad(plain))(net))
+    assert_close((value, grad[0]), by_numpy(jax.value_and_grad(plain))(net))
 
 
 def test_second_derivatives_and_export():
@@ -153,7 +153,7 @@ def test_second_derivatives_and_export():
     oracle = oracle_of(net := population[1])
     assert_close(
         jax.jit(lambda own: along(lambda p, xs: p(xs)[1].sum(), own))(population),
-        jax.jit(lambda own: along(lambda n, xs: oracle(n, xs).sum(), own))(net),
+        by_numpy(lambda own: along(lambda n, xs: oracle(n, xs).sum(), own))(net),
     )
     exported = jax.export.export(jax.jit(lambda xs: population(xs)))(xs)
     assert "custom_call @gffn_" not in exported.mlir_module()
@@ -184,9 +184,8 @@ def test_the_next_generation_is_not_traced_again_and_its_gradient_is_its_own():
         found, net = gradient(population)[2], population[2]
         assert found.structure == net.structure
     assert len(traces) == 1
-    assert_close(
-        found, jax.grad(lambda net: jnp.sin(oracle_of(net)(net, xs)).sum())(net)
-    )
+    oracle = oracle_of(net)
+    assert_close(found, by_numpy(jax.grad(lambda n: jnp.sin(oracle(n, xs)).sum()))(net))
     assert_close(eqx.filter_grad(loss)(population, xs)[2], found)
     with pytest.raises(TypeError, match="graphs are not known here"):
         jax.jit(lambda own: own[0])(population)
@@ -218,7 +217,7 @@ def test_optax_and_noise_leave_the_graphs_alone():
     assert eqx.tree_equal(population.topologies.tables, tables)
     noisy = jax.tree.map(lambda a: a + normal(0, *a.shape), population)
     assert noisy[1].structure == structure
-    assert_close(noisy(xs)[1], oracle_of(noisy[1])(noisy[1], xs))
+    assert_close(noisy(xs)[1], by_numpy(oracle_of(noisy[1]))(noisy[1], xs))
     assert np.isnan(jax.tree.map(lambda a: a * 0.99, population)(xs)).all()
     blend = jax.tree.map(lambda a, b: (a + b) / 2, population, generation(4))
     assert np.isnan(blend(xs)).all()

@@ -18,6 +18,7 @@ from gffn.neurons import RADIAL, TRANSFERS
 from gffn.parameters import _programs
 
 from .graphs import normal, window_edges
+from .interpreter import by_numpy
 from .oracle import Oracle, assert_close
 
 
@@ -65,14 +66,14 @@ def test_export_with_a_symbolic_batch(key, mapped):
         return (jax.vmap(own) if mapped else own)(xs)
 
     def with_gradient(f):
-        return jax.jit(lambda xs: (f(w, xs), jax.grad(lambda w: f(w, xs).sum())(w)))
+        return lambda xs: (f(w, xs), jax.grad(lambda w: f(w, xs).sum())(w))
 
     shape = jax.export.symbolic_shape(f"batch, {net.in_size}")
-    exported = jax.export.export(with_gradient(ours))(
+    exported = jax.export.export(jax.jit(with_gradient(ours)))(
         jax.ShapeDtypeStruct(shape, float)
     )
     xs = normal(0, 1 if mapped else 35, net.in_size)
-    assert_close(exported.call(xs), with_gradient(oracle)(xs))
+    assert_close(exported.call(xs), by_numpy(with_gradient(oracle))(xs))
 
 
 def test_neurons_and_networks_pickle_with_any_of_jaxs_functions(key):

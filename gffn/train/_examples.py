@@ -56,7 +56,7 @@ class Examples(eqx.Module):
     xs: Any
     """An array `[examples, ...]`, or `Stored`."""
     ys: Shaped[Array | np.ndarray, "examples ..."]
-    weights: Float[Array | np.ndarray, "examples width"]
+    weights: Float[Array | np.ndarray, "examples ... width"]
     """Their mean over the real examples is 1."""
     count: int = eqx.field(static=True)
     """The number of real examples. Any further rows repeat some, with weight 0."""

@@ -39,7 +39,7 @@ class MemberRoute:
         return isinstance(other, MemberRoute) and self._key() == other._key()
 
 
-type Rows = Float[Array, "members batch width"] | Float[Array, "batch width"]
+type Rows = Float[Array, "members batch _width"] | Float[Array, "batch _width"]
 
 
 class Members(NamedTuple):
