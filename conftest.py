@@ -36,6 +36,4 @@ def _keep_compiled_code():
     maps = Path("/proc/self/maps")
     if maps.exists() and maps.read_bytes().count(b"\n") > 30_000:
         jax.clear_caches()
-        gc.unfreeze()
         gc.collect()
-    gc.freeze()  # or each collection would visit all that JAX has cached

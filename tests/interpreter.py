@@ -81,7 +81,7 @@ def evaluate(jaxpr, arrays):
     for equation in jaxpr.eqns:
         primitive, params = equation.primitive, equation.params
         operands = [*map(read, equation.invars)]
-        if primitive.name in ("jit", "custom_jvp_call"):
+        if primitive.name in ("jit", "custom_jvp_call", "remat2"):
             results = evaluate(params.get("jaxpr") or params["call_jaxpr"], operands)
         else:  # XLA gets what is rare, one operation at a time
             results = RULES.get(primitive.name, primitive.bind)(*operands, **params)

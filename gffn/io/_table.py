@@ -87,7 +87,7 @@ def _read_with_attributes(text: str, separator: str) -> pd.DataFrame:
     lines, source, target, weight, attributes = np.array(rows, object).T
     edges = pd.DataFrame({"source": source, "target": target})
     if weight.any():
-        edges["weight"] = parse_weights(weight, lines, separator, ".")
+        edges["weight"] = parse_weights(weight, lines.astype(int), separator, ".")
     if any(own.count(":") > bool(w) for own, w in zip(attributes, weight, strict=True)):
         edges["attributes"] = attributes
     return edges

@@ -6,7 +6,7 @@ from typing import Any, Literal, Self
 import equinox as eqx
 import numpy as np
 from jax.typing import DTypeLike
-from jaxtyping import Array, Float, PRNGKeyArray, Real
+from jaxtyping import Array, Float, PRNGKeyArray, Shaped
 lazy import pandas as pd
 
 from ..drafts import (
@@ -216,7 +216,7 @@ class Network(AbstractPacked):
         leaves = join([*map(self._array, self.structure.trainable)], self.dtype)
         return on_device(take(leaves, self.structure.flat_order))
 
-    def with_flat_params(self, w: Real[Array | np.ndarray, " w"]) -> Self:
+    def with_flat_params(self, w: Shaped[Array | np.ndarray, " w"]) -> Self:
         """The network whose `flat_params()` is `w`."""
         count, places = len(self.structure.flat_positions), self.structure.flat_places
         w = as_floats(w, "`w`", self.dtype)
