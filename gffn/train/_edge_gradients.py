@@ -54,8 +54,8 @@ def edge_gradients(
 
     >>> import gffn
     >>> net = gffn.from_edges([("a", "y", 0.0)], inputs=["a", "b"], key=jax.random.key(0))
-    >>> edge_gradients(net, [[1.0, 3.0]], [1.0], [("b", "y")])
-    array([-6.], dtype=float32)
+    >>> edge_gradients(net, [[1.0, 3.0]], [1.0], [("b", "y")]).tolist()
+    [-6.0]
     """
     if not isinstance(net, Network):
         raise TypeError("The arguments are `edge_gradients(net, xs, ys, edges)`.")
