@@ -6,6 +6,7 @@ from ._graph import Name as Name
 from ._graph import Names as Names
 from ._graph import as_name as as_name
 from ._graph import check_ordered as check_ordered
+from ._graph import counted as counted
 from ._graph import listing as listing
 from ._graph import several as several
 from ._limits import LIMITS as LIMITS

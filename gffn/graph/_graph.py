@@ -48,6 +48,11 @@ def check_ordered(what: str, items: object) -> None:
         raise TypeError(f"The order of {what} matters, so pass a list and not a set.")
 
 
+def counted(number: int, noun: str) -> str:
+    """Such as "1 edge" or "2,000 edges"."""
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
 def listing(names: Sequence[object], most: int = 10, separator: str = ", ") -> str:
     """The first few names, for a message."""
     shown = separator.join(map(repr, names[:most]))

@@ -8,7 +8,7 @@ import numpy as np
 from jaxtyping import Bool
 lazy import pandas as pd
 
-from ..graph import Indices, Name, Names, Ragged, as_name, listing, reachable
+from ..graph import Indices, Name, Names, Ragged, as_name, counted, listing, reachable
 from ._edge_lists import EdgeList, as_edge_list
 from ._tables import as_pandas, is_table
 from ._titles import as_title
@@ -27,7 +27,8 @@ class Removed:
 
     def __repr__(self) -> str:
         names = f": {listing(self.nodes)}" if self.nodes else ""
-        return f"Removed({len(self.edges):,} edges, {len(self.nodes):,} nodes{names})"
+        counts = counted(len(self.edges), "edge"), counted(len(self.nodes), "node")
+        return f"Removed({', '.join(counts)}{names})"
 
 
 def _as_frame(edges: Any, given: EdgeList) -> pd.DataFrame:
@@ -76,7 +77,7 @@ def between(
 
     >>> kept, removed = between([("a", "h"), ("b", "h"), ("h", "y")], ["a"], ["y"])
     >>> removed
-    Removed(1 edges, 1 nodes: 'b')
+    Removed(1 edge, 1 node: 'b')
     """
     given = as_edge_list(edges)
     source, target, count = given.source, given.target, len(given.names)

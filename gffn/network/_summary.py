@@ -10,6 +10,7 @@ from ..compiler import DEVICES
 from ..compiler.native import Walk
 from ..compiler.xla import Stage, describe
 from ..engine import plan_for, planning_for, route
+from ..graph import counted
 from ..parameters import Expanded, Structure, weight_entries
 
 
@@ -18,10 +19,6 @@ class Text(str):
 
     def __repr__(self) -> str:
         return str(self)
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
 def headline(structure: Structure) -> str:
@@ -37,7 +34,7 @@ def headline(structure: Structure) -> str:
         "layer": int(graph.layer_of.max()),
         "parameter": n_params,
     }
-    return ", ".join(_count(number, noun) for noun, number in counts.items())
+    return ", ".join(counted(number, noun) for noun, number in counts.items())
 
 
 def edge_table(net: Expanded) -> pd.DataFrame:
@@ -61,7 +58,7 @@ def _row(stage: Stage | Walk) -> str:
     if isinstance(stage, Stage):
         return f"  {levels:<16}{'XLA':<8}{describe(stage)}"
     units = stage.units
-    work = _count(len(units.row), "unit"), _count(len(units.sources.values), "edge")
+    work = counted(len(units.row), "unit"), counted(len(units.sources.values), "edge")
     return f"  {levels:<16}{'native':<8}{' with '.join(work)}"
 
 
@@ -85,6 +82,6 @@ def summary(structure: Structure, platform: str | None) -> Text:
     ]
     if not needed.all():
         lines.append(
-            f"Skipped, as they reach no output: {_count((~needed).sum(), 'neuron')}"
+            f"Skipped, as they reach no output: {counted((~needed).sum(), 'neuron')}"
         )
     return Text("\n".join(lines))

@@ -16,7 +16,7 @@ from ..builders import HIDDEN, OUTPUT
 from ..compiler import Blueprint
 from ..compiler.members import words
 from ..engine import MemberRoute, Point, decoded, evaluate
-from ..graph import Graph, Name, Names, Ragged, check_ordered
+from ..graph import Graph, Name, Names, Ragged, check_ordered, counted
 from ..intake import as_dtype, as_numbers, at_least_float32, is_pandas
 from ..network import Network, as_inputs, has_columns, result_dtype
 from ..neurons import AbstractCopyable, Shape, evolve
@@ -151,13 +151,10 @@ class Population(AbstractCopyable):
         return map(self.__getitem__, range(len(self)))
 
     def __repr__(self) -> str:
-        sizes = (
-            f"{len(self):,} members, {self.in_size:,} inputs, {self.out_size:,} outputs"
-        )
-        if (roster := self.topologies.roster) is None:
-            return f"Population({sizes})"
-        units, edges, *_ = roster.union.tables.sizes()
-        return f"Population({sizes}, {units:,} units, {edges:,} connections)"
+        counts = {"member": len(self), "input": self.in_size, "output": self.out_size}
+        if (roster := self.topologies.roster) is not None:
+            counts["unit"], counts["connection"], *_ = roster.union.tables.sizes()
+        return f"Population({', '.join(map(counted, counts.values(), counts))})"
 
     @property
     def labels(self) -> tuple[Hashable, ...]:
