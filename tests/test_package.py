@@ -1,9 +1,15 @@
 """What importing gffn does, and which of its rooms may import which."""
 
+import inspect
 import re
 import subprocess
 import sys
 from pathlib import Path
+
+import jax
+import pytest
+
+import gffn
 
 ROOT = Path(__file__).parents[1]
 
@@ -63,3 +69,19 @@ def test_only_the_primitives_use_jaxs_interpreters_and_none_its_internals():
         "gffn/engine/native/cpu/_custom_call.py",
     ]
     assert not files_with(r"jax(\.| import .*)_src")
+
+
+def test_every_function_of_a_network_says_so_when_it_gets_something_else():
+    population = gffn.Population([gffn.mlp([1, 1], key=jax.random.key(0))])
+    functions = [getattr(gffn, name) for name in dir(gffn) if name[0].islower()]
+    checked = 0
+    for function in filter(inspect.isfunction, functions):
+        parameters = inspect.signature(function).parameters
+        if "net" in parameters and function not in (gffn.fit, gffn.save):
+            needed = [name for name, p in parameters.items() if p.default is p.empty]
+            with pytest.raises(
+                TypeError, match=r"`(gffn\.)?Network`|The arguments are"
+            ):
+                function(**dict.fromkeys(needed) | {"net": population})
+            checked += 1
+    assert checked > 20

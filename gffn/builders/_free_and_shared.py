@@ -6,7 +6,7 @@ import numpy as np
 
 from ..drafts import Neuron, blaming, classified, rewire
 from ..graph import Graph, Name, Ragged, as_name, offsets
-from ..network import Network, as_shape
+from ..network import Network, as_shape, require_network
 from ..neurons import AutodiffNeuron, Select
 from ..parameters import node_vertex
 
@@ -23,6 +23,7 @@ def free(net: Network, node: Name) -> Network:
     The input takes the node's name. The neuron stays in its place as `"<name> (cut)"`
     and feeds nothing, so the flat vector is the same.
     """
+    require_network(net)
     old, node = net.graph, as_name(node)
     vertex, count = node_vertex(old, node), old.n_inputs
     names = [*old.inputs, node, *old.nodes]
@@ -58,6 +59,7 @@ def share(
     - `function`: maps one example of the new input to the network's inputs.
     - `size`, `name`: the size or shape, and the name, of the new input.
     """
+    require_network(net)
     old, blueprint, name = net.graph, net.structure.blueprint, as_name(name)
     if name in old:
         raise ValueError(

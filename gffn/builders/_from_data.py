@@ -13,7 +13,7 @@ from jaxtyping import Float, PRNGKeyArray
 from ..compiler import Circuit, Kind
 from ..graph import Indices, Ragged, offsets, ranges
 from ..intake import as_floats, at_least_float32, is_traced
-from ..network import Network, as_inputs, values_at
+from ..network import Network, as_inputs, require_network, values_at
 from ..parameters import FROZEN, Expanded, family_of
 
 _MOST_EXAMPLES = 2048
@@ -27,6 +27,7 @@ def init_from_data(net: Network, xs: Any, *, key: PRNGKeyArray) -> Network:
     parameters stay, and tied ones follow the first of their nodes to be reached. At
     most 2,048 examples of `xs`, drawn with `key`, are used.
     """
+    require_network(net)
     if is_traced(key, xs, *jax.tree.leaves(net)):
         raise TypeError(
             "`init_from_data` works in NumPy, and cannot run under `jit` or `vmap`. For "

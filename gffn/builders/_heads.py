@@ -8,7 +8,7 @@ from jaxtyping import PRNGKeyArray
 from ..drafts import add, classified
 from ..graph import Name, Names, as_name, check_ordered, several
 from ..intake import as_edge_list
-from ..network import Network, as_neighbours, as_neuron
+from ..network import Network, as_neighbours, as_neuron, require_network
 from ..neurons import AbstractEdgewiseNeuron, Perceptron
 
 _LINEAR = Perceptron(1, "identity")
@@ -34,6 +34,7 @@ def add_heads(
     >>> add_heads(gffn.mlp([2, 4, 4, 1], key=key), key=key).outputs
     ('y', 'h1 head', 'h2 head')
     """
+    require_network(net)
     if nodes is None:
         outputs = {*net.outputs}
         nodes = [name for name in net.nodes if name not in outputs]

@@ -8,7 +8,7 @@ import numpy as np
 from ..compiler import Circuit, classify
 from ..graph import Indices, offsets
 from ..intake import is_traced
-from ..network import Network, values_at
+from ..network import Network, require_network, values_at
 from ..neurons import Spline, covering
 from ..parameters import Expanded, Structure
 from ._from_data import finite_examples
@@ -30,6 +30,7 @@ def refine(net: Network, intervals: int, xs: Any = None) -> Network:
     >>> refine(net, 10).neuron("y").coefficients.shape
     (1, 2, 13)
     """
+    require_network(net)
     if is_traced(xs, *jax.tree.leaves(net)):
         raise TypeError(
             "`refine` works in NumPy, and cannot run under `jit` or `vmap`."

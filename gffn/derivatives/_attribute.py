@@ -22,7 +22,7 @@ from ..engine import (
     with_baseline,
 )
 from ..graph import Name, Names
-from ..network import Network, NodeValues, point_of, result_dtype
+from ..network import Network, NodeValues, point_of, require_network, result_dtype
 from ..neurons import REDUCTIONS
 from ._chain import run, take_last
 from ._examples import flat_batch
@@ -71,6 +71,7 @@ def attribute(
     >>> attribute(net, [1.0, 1.0])["x"].tolist()
     [[0.5, 1.5]]
     """
+    require_network(net)
     if method not in get_args(Method):
         raise ValueError(
             "`method` must be 'deeplift', 'integrated_gradients' or 'knockout', but got "

@@ -6,7 +6,7 @@ import numpy as np
 
 from ..compiler import Family, Kind
 from ..graph import count_operations
-from ..network import Network
+from ..network import Network, require_network
 from ..neurons import has_slope
 from ..parameters import FROZEN
 
@@ -50,6 +50,7 @@ def cost(
     direct         4,128     1.00
     backprop      65,600    15.89
     """
+    require_network(net)
     if output_dim is not None and not (output_dim == int(output_dim) >= 1):
         raise ValueError(
             f"`output_dim` must be a positive integer, but got {output_dim}."

@@ -14,7 +14,7 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from ..intake import as_numbers, at_least_float32
-from ..network import Network, result_dtype
+from ..network import Network, require_network, result_dtype
 from ..parameters import jit_per_structure
 from ._chain import take_last
 from ._examples import factor_chunk, jacobian_chunk, weighted_examples
@@ -49,6 +49,7 @@ def gauss_newton(net: Network, xs: Any, weights: Any = None) -> Float[Array, "w 
 
     `weights`, of shape `[examples]` or `[examples, outputs]`, scales each term.
     """
+    require_network(net)
     return _gauss_newton(net, *weighted_examples(net, xs, weights))
 
 
@@ -146,6 +147,7 @@ def gauss_newton_diagonal(
     net: Network, xs: Any, weights: Any = None
 ) -> Float[Array, " w"]:
     """The diagonal of `gauss_newton`."""
+    require_network(net)
     return _diagonal(net, *weighted_examples(net, xs, weights))
 
 
@@ -172,6 +174,7 @@ def gauss_newton_product(
     net: Network, xs: Any, v: Any, weights: Any = None
 ) -> Float[Array, " w"]:
     """`gauss_newton(net, xs, weights) @ v`, from one sweep in each direction."""
+    require_network(net)
     xs, weights = weighted_examples(net, xs, weights)
     return _product(net, xs, as_numbers(v, "`v`"), weights)
 

@@ -9,7 +9,14 @@ from jaxtyping import Array
 
 from ..engine import linearise, route
 from ..graph import Indices, Name
-from ..network import Network, NodeValues, point_of, result_dtype, unit_labels
+from ..network import (
+    Network,
+    NodeValues,
+    point_of,
+    require_network,
+    result_dtype,
+    unit_labels,
+)
 from ._chain import run
 from ._examples import factor_chunk, flat_batch
 from ._memory import check_fits, chunk_size, map_chunks
@@ -41,6 +48,7 @@ def jacobian(
 
     **Returns:** an array of shape `[..., outputs, len(w)]` or `[..., outputs, inputs]`.
     """
+    require_network(net)
     if by_node and wrt == "inputs":
         if method not in ("auto", "backprop"):
             raise ValueError(
@@ -101,6 +109,7 @@ def jacobian_method(
     where a dense edge costs less than a gathered one. Writing the result takes the same
     time in all methods and is left out.
     """
+    require_network(net)
     problem = Problem(net, wrt, "auto", output_dim)
     times = {name: float(order.time) / 1000 for name, order in problem.orders.items()}
     return Choice(problem.choice, times)
@@ -123,6 +132,7 @@ def sensitivities(
 
     **Returns:** a mapping from names to arrays of shape `[..., outputs, *shape]`.
     """
+    require_network(net)
     if callable(of):
         of, output_fn = None, of
     names = net.outputs if of is None else net.graph.named(net.graph.indices(of))

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from ..intake import as_numbers, paired
-from ..network import Network, read_outputs
+from ..network import Network, read_outputs, require_network
 from ._examples import as_examples, factor_chunk, jacobian_chunk
 from ._memory import check_fits, map_chunks
 from ._problem import Problem, compiled
@@ -25,6 +25,7 @@ def ntk(
 
     `weights`, one for each parameter, gives J diag(weights) J' and takes longer.
     """
+    require_network(net)
     other_xs = None if other_xs is None else as_examples(net, other_xs).array
     weights = None if weights is None else as_numbers(weights, "`weights`")
     return _ntk(net, as_examples(net, xs).array, other_xs, weights)
@@ -82,6 +83,7 @@ def gradient_norms(
     The gradient is that of `sum(loss(net(x), y))`, by default of the squared errors.
     Without `ys`, the result is the Frobenius norm of the example's Jacobian.
     """
+    require_network(net)
     xs, rows = as_examples(net, xs)
     if ys is not None:
         (ys,) = paired(rows, "xs", ys=read_outputs(net.structure.blueprint, ys, "`ys`"))

@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from ..engine import default_device, evaluate, jet_channels, route
-from ..network import Network, point_of
+from ..network import Network, point_of, require_network
 from ..parameters import jit_per_structure
 from ._rules import float_inputs
 
@@ -35,6 +35,7 @@ def laplacian(
     >>> [part.tolist() for part in laplacian(net, jnp.array([1.0, 2.0]))]
     [[5.0], [[2.0, 4.0]], [4.0]]
     """
+    require_network(net)
     return _laplacian(net, float_inputs(net, xs)[0])
 
 

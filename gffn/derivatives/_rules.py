@@ -10,7 +10,7 @@ from jaxtyping import Array, PRNGKeyArray
 
 from ..compiler import Blueprint
 from ..intake import Labelled, RowLabels, at_least_float32, is_series, is_traced, paired
-from ..network import Network, read_inputs, read_outputs
+from ..network import Network, read_inputs, read_outputs, require_network
 from ..neurons import evolve
 from ..parameters import jit_per_structure
 
@@ -42,6 +42,7 @@ def jvp(
 
     **Returns:** `y` and `y_dot`, each of shape `[..., outputs]`.
     """
+    require_network(net)
     x, rows = float_inputs(net, x)
     if x_dot is not None:
         (x_dot,) = paired(rows, "x", x_dot=float_inputs(net, x_dot, "`x_dot`"))
@@ -77,6 +78,7 @@ def vjp(
     cotangents summed over the examples, and `x_bar` of shape `[..., inputs]`.
     `y_bar` has the shape of `y`, or is a dict or table that names the outputs.
     """
+    require_network(net)
     x, rows = float_inputs(net, x)
     if is_traced(x, *jax.tree.leaves(net)):
         y, pullback = _vjp(net, x, key)

@@ -8,7 +8,7 @@ import numpy as np
 lazy import networkx as nx
 
 from ..compiler import Blueprint, Family, Kind
-from ..network import Network
+from ..network import Network, require_network
 from ..neurons import NORM_STARTS, TRANSFERS, Perceptron, Transfer
 from ._encode import Encoder
 
@@ -40,6 +40,7 @@ def to_networkx(net: Network) -> nx.DiGraph:
     Each node has a `kind` and a `size`. A scalar neuron's parameters, such as `bias` and
     `weight`, are attributes of the node and its edges. docs/files.md lists the rest.
     """
+    require_network(net)
     try:
         result = nx.DiGraph()
     except ImportError:

@@ -21,6 +21,7 @@ from ._node_arrays import is_by_node as is_by_node
 from ._node_arrays import is_network as is_network
 from ._node_arrays import map_networks as map_networks
 from ._node_arrays import packed as packed
+from ._node_arrays import require_network as require_network
 from ._node_arrays import shapes_in as shapes_in
 from ._node_arrays import sketch_by_node as sketch_by_node
 from ._on_batch import looks_at_batch as looks_at_batch

@@ -36,6 +36,14 @@ def is_network(part: object) -> bool:
     return isinstance(part, Network)
 
 
+def require_network(net: object) -> None:
+    if not is_network(net):
+        raise TypeError(
+            f"Expected a `gffn.Network`, but got {type(net).__name__}. Of a fit's result, "
+            "pass `result.net`; of a population, pass a member, `population[i]`."
+        )
+
+
 def map_networks(function: Any, tree: Any) -> Any:
     def one(part: Any) -> Any:
         return function(part) if is_network(part) else part

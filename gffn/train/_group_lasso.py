@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from ..network import Network
+from ..network import Network, require_network
 from ..parameters import jit_per_structure, weight_entries
 from ._precision import widened
 
@@ -26,10 +26,7 @@ def group_lasso(
     >>> float(group_lasso(net)), round(float(group_lasso(net, "node")) / 2**0.5, 4)
     (7.0, 5.0)
     """
-    if not isinstance(net, Network):
-        raise TypeError(
-            f"Group lasso needs a `Network`, but got a {type(net).__name__}."
-        )
+    require_network(net)
     if by not in ("edge", "node", "source"):
         raise ValueError(f'`by` must be "edge", "node" or "source", but got {by!r}.')
     return _group_lasso(net, by)

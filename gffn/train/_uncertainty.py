@@ -11,7 +11,7 @@ lazy from scipy.special import stdtrit
 
 from ..derivatives import chunk_size, exact_products, jacobian, map_chunks
 from ..intake import as_floats
-from ..network import Network
+from ..network import Network, require_network
 from ..neurons import AbstractCopyable
 from ._examples import Examples, inputs, working_dtype
 from ._least_squares import LeastSquares, Scalar, Vector, rescaled
@@ -97,10 +97,7 @@ def uncertainty(
 
     **Returns:** a record with `standard_errors`, `covariance` and `interval(xs)`.
     """
-    if not isinstance(net, Network):
-        raise TypeError(
-            f"Pass a `Network`, such as `result.net`, not a {type(net).__name__}."
-        )
+    require_network(net)
     require_parameters(net)
     mesh = as_mesh(mesh, net)
     decay = as_floats(weight_decay, "`weight_decay`", np.float64)

@@ -6,7 +6,7 @@ import numpy as np
 lazy from matplotlib.axes import Axes
 
 from ..graph import Name, listing
-from ..network import Network
+from ..network import Network, require_network
 from ..neurons import AbstractEdgewiseNeuron
 from ..parameters import jit_latest
 from ._matplotlib import pyplot
@@ -32,6 +32,7 @@ def plot_edges(
 
     **Returns:** the axes, with a line for each unit of the node and each of its inputs.
     """
+    require_network(net)
     neuron = net.neuron(name)
     if not isinstance(neuron, AbstractEdgewiseNeuron):
         raise TypeError(

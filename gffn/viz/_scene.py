@@ -7,7 +7,7 @@ import numpy as np
 
 from ..compiler import Blueprint
 from ..graph import Name, Ragged, listing
-from ..network import Network
+from ..network import Network, require_network
 from ._colours import (
     KIND_COLOURS,
     VALUE_RAMP,
@@ -56,8 +56,7 @@ def scene_of(
     weight_limits: Limits | None = None,
 ) -> Scene:
     """Takes the arguments of `draw`. Only `weights` and flows read the parameters."""
-    if not isinstance(net, Network):
-        raise TypeError(f"Expected a `gffn.Network`, but got {type(net).__name__}.")
+    require_network(net)
     if view not in get_args(View):
         raise ValueError(
             f"`view` must be 'auto', 'nodes', 'layers' or 'flow', but got {view!r}."
