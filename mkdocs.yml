@@ -4,13 +4,17 @@ theme: readthedocs
 nav:
   - Start: index.md
   - Networks: guide.md
+  - Edits: edits.md
   - Neurons: neurons.md
   - Splines: splines.md
-  - Derivatives and costs: derivatives.md
+  - Batch normalisation: normalisation.md
+  - Derivatives: derivatives.md
   - Training: training.md
+  - Curve fitting: curves.md
   - Biological models: biology.md
   - Populations: populations.md
-  - Files: files.md
+  - Graph files: files.md
+  - Saving: saving.md
   - Pictures: pictures.md
   - Performance: performance.md
   - Architecture: architecture.md

@@ -1,4 +1,4 @@
-"""A network or a population in one file. docs/files.md specifies the format."""
+"""A network or a population in one file. docs/saving.md specifies the format."""
 
 import jax
 import jax.numpy as jnp
