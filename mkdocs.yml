@@ -1,5 +1,8 @@
 site_name: gffn
 theme: readthedocs
+exclude_docs: |
+  *.py
+  __pycache__/
 
 nav:
   - Start: index.md
@@ -28,6 +31,7 @@ plugins:
         python:
           options:
             docstring_style: null
+            extensions: [docs/fence_doctests.py]
             heading_level: 3
             members_order: source
             show_root_heading: true
@@ -35,3 +39,6 @@ plugins:
 
 markdown_extensions:
   - pymdownx.superfences
+
+validation:
+  anchors: warn

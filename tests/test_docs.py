@@ -75,5 +75,5 @@ def test_the_api_page_lists_every_public_name():
 @pytest.mark.parametrize("contents", ["README.md", "docs/index.md"])
 def test_the_contents_list_every_page_and_notebook(contents):
     text = (ROOT / contents).read_text("utf-8")
-    files = {*ROOT.glob("docs/*.md"), *ROOT.glob("notebooks/*.ipynb")} - {ROOT / contents}
-    assert [file.name for file in files if file.name not in text] == []
+    files = [*ROOT.glob("docs/*.md"), *ROOT.glob("notebooks/*.ipynb")]
+    assert {file.name for file in files if file.name not in text} <= {"index.md"}

@@ -154,7 +154,8 @@ class Population(AbstractCopyable):
         counts = {"member": len(self), "input": self.in_size, "output": self.out_size}
         if (roster := self.topologies.roster) is not None:
             counts["unit"], counts["connection"], *_ = roster.union.tables.sizes()
-        return f"Population({', '.join(map(counted, counts.values(), counts))})"
+        sizes = (counted(number, noun) for noun, number in counts.items())
+        return f"Population({', '.join(sizes)})"
 
     @property
     def labels(self) -> tuple[Hashable, ...]:
