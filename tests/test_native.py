@@ -306,9 +306,21 @@ def test_dropout_on_a_few_nodes(key, neuron):
     def function(w, xs):
         return net.with_flat_params(w)(xs, key=key)
 
-    _, y_dot, _ = native = sweeps(function, w, xs)
+    _, y_dot, _ = native = value_jvp_vjp(function, w, xs)
     steps = [(h * normal(1, *w.shape), h * normal(1, *xs.shape)) for h in (1e-6, -1e-6)]
     above, below = (function(w + dw, xs + dx) for dw, dx in steps)
     assert_close(y_dot, (above - below) / 2e-6, 1e-6)
     with planning_for(XLA):
-        assert_close(native, sweeps(function, w, xs))
+        assert_close(native, value_jvp_vjp(function, w, xs))
+
+
+def test_a_users_rule_is_traced_again_for_another_network(key):
+    settings = {}
+
+    def scaled(z):
+        return settings["slope"] * z
+
+    for slope in 2.0, 3.0:
+        settings["slope"], neuron = slope, gffn.Perceptron(1, scaled)
+        net = gffn.from_edges([(f"x{slope}", "y", 1.0)], output_neuron=neuron, key=key)
+        assert is_native(net) and net(np.ones(1)) == slope

@@ -90,6 +90,8 @@ class Circuit:
     """For each atom, the length of the longest chain of atoms before it."""
 
     def __post_init__(self) -> None:
+        self.identity = object()
+        """A key for caches that must not keep the circuit alive."""
         atoms, kinds = self.atoms, self.atoms.kinds
         self.n_input_rows, self.n_rows = atoms.n_input_rows, len(atoms.dropout)
         self.size = np.array([kind.size for kind in kinds], np.int64)[atoms.kind_of]

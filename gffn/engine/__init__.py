@@ -1,5 +1,7 @@
 """Runs a plan: each operation with its three sweeps, registered with JAX."""
 
+from ._jaxprs import contents as contents
+from ._jaxprs import fingerprint as fingerprint
 from ._planning import jet_channels as jet_channels
 from ._planning import plan_for as plan_for
 from ._point import Point as Point

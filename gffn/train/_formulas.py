@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from jax.extend.core import Jaxpr, JaxprEqn, Literal, jaxprs_in_params
 
-from ._programs import contents
+from ..engine import contents
 
 _REDUCTIONS = {
     "reduce_sum": "add",

@@ -12,6 +12,7 @@ import jax.random as jr
 from jax.sharding import Mesh
 from jaxtyping import Array, Float, PRNGKeyArray
 
+from ..engine import fingerprint
 from ..network import Network, Padded, looks_at_batch, statistics_of
 from ..neurons import evolve
 from ..population import Population
@@ -19,7 +20,7 @@ from ._examples import Examples
 from ._losses import Loss, Outputs, is_built_in, mean_loss
 from ._mesh import divisible
 from ._precision import cast, cast_like, widened
-from ._programs import Traced, fingerprint, for_tracing
+from ._programs import Traced, for_tracing
 
 type Penalty = Callable[[Any], Any]
 type Statistics = dict[str, Array] | None

@@ -12,9 +12,10 @@ import optax
 from jax.extend.core import Jaxpr
 from jaxtyping import Array
 
+from ..engine import fingerprint
 from ..network import by_node, count_node_arrays, sketch_by_node
 from ._formulas import formulas
-from ._programs import fingerprint, for_tracing, remembered
+from ._programs import for_tracing, remembered
 
 _MOST_ARRAYS = 512
 """The time to compile grows with the number of arrays that an optimiser is given."""

@@ -8,13 +8,14 @@ import jax.random as jr
 import numpy as np
 from jaxtyping import PRNGKeyArray
 
+from ..engine import contents
 from ..graph import digest
 from ..network import is_by_node, is_network
 from ._mesh import on_host
 from ._optax import laid_out, params_to_use
 from ._optimiser_state import Offsets, carried, with_offsets, without_offsets
 from ._precision import cast, cast_like, dtypes_of, widened
-from ._programs import call, contents
+from ._programs import call
 from ._protocol import Protocol, shapes_of
 from ._trainer import Snapshot
 from ._wrappers import has_own_point

@@ -85,7 +85,7 @@ class Jets:
         return where(self._is(bar, 0), self._sums(bar * b), rest)
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True)
 class Lifted:
     """A formula on jets. It depends on the inputs through its first argument only."""
 

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from functools import lru_cache
 from typing import Any, NamedTuple
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -85,7 +86,32 @@ def _formula(
     return Lifted(Formula.of(rule, shapes, dtype, width, order=2), jets, are_partials)
 
 
-@lru_cache(maxsize=256)
+def _is_built_in(part: object) -> bool:
+    """Whether all code in a neuron or a transfer function is gffn's or JAX's."""
+    if isinstance(part, tuple):
+        return all(map(_is_built_in, part))
+    if not callable(part):
+        return True
+    is_ours = str(getattr(part, "__module__", "")).split(".")[0] in ("gffn", "jax")
+    parts = vars(part).values() if isinstance(part, eqx.Module) else ()
+    return is_ours and all(map(_is_built_in, parts))
+
+
+def _kept[Found](trace: Callable[..., Found]) -> Callable[..., Found]:
+    """Adds a first argument, the scope within which a trace of users' code is reused.
+
+    That code may read a global, which may have changed by the time of another network.
+    """
+    cached = lru_cache(maxsize=256)(lambda _, *arguments: trace(*arguments))
+    is_built_in = lru_cache(maxsize=256)(
+        lambda owner: owner is None or _is_built_in(owner.skeleton.build())
+    )
+    return lambda scope, owner, *others: cached(
+        None if is_built_in(owner) else scope, owner, *others
+    )
+
+
+@_kept
 def _body_rules(family: Family | None, dtype: np.dtype, jets: Jets | None) -> BodyRules:
     if family is None:  # a routing neuron adds up its inputs as they are
         same, one = (lambda x, *_: [x]), (lambda *_: [1])
@@ -170,7 +196,7 @@ def _banded(partial: Any, shape: Shape) -> Any:
     return Band(jnp.zeros((), np.int32), jnp.unstack(entries))
 
 
-@lru_cache(maxsize=256)
+@_kept
 def _transfer_rules(
     group: TransferGroup, dtype: np.dtype, jets: Jets | None
 ) -> TransferRules:
@@ -202,9 +228,10 @@ def secant_rule(dtype: np.dtype) -> Formula:
 
 def rules_of(walk: Walk | Capacity, dtype: np.dtype, channels: int = 1) -> Rules:
     jets = Jets(channels) if channels > 1 else None
+    scope = walk.circuit.identity if isinstance(walk, Walk) else walk
     return Rules(
-        tuple(_body_rules(family, dtype, jets) for family in walk.families),
-        tuple(_transfer_rules(group, dtype, jets) for group in walk.transfers),
+        tuple(_body_rules(scope, family, dtype, jets) for family in walk.families),
+        tuple(_transfer_rules(scope, group, dtype, jets) for group in walk.transfers),
         jets,
     )
 
@@ -217,7 +244,7 @@ def walkable(
 
     def translates(rules: Callable, owner: object) -> bool:
         try:
-            rules(owner, np.dtype(np.float32), jets)
+            rules(circuit.identity, owner, np.dtype(np.float32), jets)
         except Untranslatable:
             return False
         return True

@@ -1,8 +1,8 @@
 """Turns an elementwise JAX function into LLVM code, by way of its jaxpr."""
 
 import operator
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -14,7 +14,7 @@ from jax.typing import DTypeLike
 
 from ...intake import is_traced
 from ...neurons import Band, Shape, slope_of
-from .._jaxprs import needed_equations
+from .._jaxprs import fingerprint, needed_equations
 from . import _maths
 from ._arrays import MOST_ENTRIES, MOVES, Stored, entrywise, moved, summed
 from ._code import Code
@@ -187,15 +187,17 @@ def _evaluate(
     return [*map(read, jaxpr.outvars)]
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True)
 class Formula:
     """A function from some numbers to a list of numbers, to be called on `Value`s.
 
     An argument may also be a `Stored` array, and a result a `Band`.
     """
 
-    jaxpr: Any
+    jaxpr: Any = field(compare=False)
     structure: Any
+    trace: Hashable
+    """Formulas that traced the same share their machine code."""
 
     @staticmethod
     def of(
@@ -226,7 +228,7 @@ class Formula:
         arguments = (jax.ShapeDtypeStruct((width, *shape), dtype) for shape in shapes)
         jaxpr, results = jax.make_jaxpr(listed, return_shape=True)(*arguments)
         _check(jaxpr, width)
-        return Formula(jaxpr, jax.tree.structure(results))
+        return Formula(jaxpr, jax.tree.structure(results), fingerprint(jaxpr))
 
     def __call__(self, x: Value, *others: Value | Stored) -> list[Any]:
         arguments = [own if isinstance(own, Stored) else [own] for own in (x, *others)]
