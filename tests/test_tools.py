@@ -9,13 +9,13 @@ import jax
 import jax.extend
 import jax.numpy as jnp
 import numpy as np
+import optax
 import orbax.checkpoint as ocp
 import pytest
 from jax.experimental import checkify
 
 import gffn
 from gffn.neurons import RADIAL, TRANSFERS
-from gffn.parameters import _programs
 
 from .graphs import normal, window_edges
 from .interpreter import by_numpy
@@ -108,15 +108,20 @@ def test_orbax_restores_a_network_that_has_empty_fields(key, tmp_path, inference
         assert eqx.tree_equal(checkpointer.restore(tmp_path / "nets", blank), nets)
 
 
-def test_jax_is_made_to_forget_dropped_graphs(key, monkeypatch):
-    monkeypatch.setattr(_programs, "_MOST_STRANDED_BYTES", 0)
-    net, graphs = gffn.mlp([1, 1], key=key), []
-    for name in range(7):
-        net = net.add_input(f"forgotten {name}", 1, net.outputs)
-        net(np.ones(net.in_size))
-        graphs.append(weakref.ref(net.graph))
-        gc.collect()
-    assert graphs[0]() is None
+def test_jax_keeps_no_dropped_graph_and_hands_out_no_alias(key):
+    def fitted(name):
+        """The penalty makes Optax's jitted helpers see the network itself."""
+        net = gffn.from_edges([(name, "y")], key=key)
+        return gffn.fit(net, [0.0, 1.0], [1.0, 0.0], epochs=1, penalty=lambda _: 0).net
+
+    dropped = weakref.ref(fitted("dropped").graph)
+    net, adam = fitted("kept"), optax.adam(1)
+    step = jax.eval_shape(lambda: adam.update(net, adam.init(net))[0])
+    for name in range(4):
+        gffn.from_edges([(name, "y")], key=key)(np.ones(1))
+    gc.collect()
+    assert dropped() is None
+    assert type(step.structure) is type(net.structure)
 
 
 def test_a_dropped_networks_programs_are_freed(key):

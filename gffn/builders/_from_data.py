@@ -75,7 +75,7 @@ def init_from_data(net: Network, xs: Any, *, key: PRNGKeyArray) -> Network:
             blueprint = structure.blueprint.with_constants(
                 k for k in kinds if k.constants
             )
-            structure = replace(structure, blueprint=blueprint)
+            structure = structure.with_blueprint(blueprint)
         net = net.successor(Expanded(structure, values))
     return net
 

@@ -68,19 +68,17 @@ class Blueprint:
         return {**totals, "levels of nesting": depth}
 
     @cached_property
-    def _key(self) -> tuple[bytes, object]:
+    def key(self) -> tuple[bytes, object]:
         own = digest(
             self.graph.fingerprint, self.input_shapes, self.kind_of, self.dropout
         )
         return own, (self.kinds, self.norms)
 
     def __hash__(self) -> int:
-        return hash(self._key[0])
+        return hash(self.key[0])
 
     def __eq__(self, other: object) -> bool:
-        return self is other or (
-            isinstance(other, Blueprint) and self._key == other._key
-        )
+        return self is other or (isinstance(other, Blueprint) and self.key == other.key)
 
     def __repr__(self) -> str:
         return f"Blueprint({self.graph})"

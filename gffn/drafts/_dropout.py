@@ -29,4 +29,4 @@ def with_dropout(
         raise ValueError(
             f"A dropout rate must be at least 0 and below 1, but got {wrong[0]}."
         )
-    return replace(structure, blueprint=replace(structure.blueprint, dropout=dropout))
+    return structure.with_blueprint(replace(structure.blueprint, dropout=dropout))

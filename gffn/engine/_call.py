@@ -43,6 +43,20 @@ class Call:
         has_statistics = self.route.on_batch and self.sweep != "direct"
         return self.route.circuit.statistics if has_statistics else ()
 
+    def __call__(self, device: Device, operands: Operands, n_shards: int = 1) -> Bundle:
+        """Runs the sweep. JAX's cache of abstract evaluations holds a primitive's callable
+        parameters weakly, and any others strongly, which would keep dropped graphs alive.
+        """
+        if jax.export.is_symbolic_dim(batch := operands.point.x.shape[-2]):
+            n_shards = 1
+        device = device_for(self.route, device)
+        with jax.default_matmul_precision(self.precision):
+            if self.maps:
+                return _mapped(self, device, operands, n_shards)
+            if n_shards > 1 and batch % n_shards == 0 and not self.route.on_batch:
+                return _sharded(self, device, operands, n_shards)
+            return _tiled(self, device, operands)
+
 
 class Operands(NamedTuple):
     point: Point
@@ -72,20 +86,6 @@ def results_per_example(function: Callable, results: Bundle) -> Bundle:
     return mapped._replace(columns=results.columns)
 
 
-def execute(
-    call: Call, device: Device, operands: Operands, n_shards: int = 1
-) -> Bundle:
-    if jax.export.is_symbolic_dim(batch := operands.point.x.shape[-2]):
-        n_shards = 1
-    device = device_for(call.route, device)
-    with jax.default_matmul_precision(call.precision):
-        if call.maps:
-            return _mapped(call, device, operands, n_shards)
-        if n_shards > 1 and batch % n_shards == 0 and not call.route.on_batch:
-            return _sharded(call, device, operands, n_shards)
-        return _tiled(call, device, operands)
-
-
 def _mapped(call: Call, device: Device, operands: Operands, n_shards: int) -> Bundle:
     """An ensemble, or a derivative for each of several directions or examples."""
     point = operands.point
@@ -93,7 +93,7 @@ def _mapped(call: Call, device: Device, operands: Operands, n_shards: int) -> Bu
     def one(mapped: Operands) -> Bundle:
         if not call.maps[0]:
             mapped = mapped._replace(point=mapped.point._replace(columns=point.columns))
-        return execute(replace(call, maps=call.maps[1:]), device, mapped)
+        return replace(call, maps=call.maps[1:])(device, mapped)
 
     if not call.maps[0]:
         operands = operands._replace(point=point._replace(columns=()))

@@ -22,14 +22,7 @@ from jax.interpreters import ad, batching, mlir
 from jaxtyping import Array, Float
 
 from ..compiler import DEVICES, Device
-from ._call import (
-    Bundle,
-    Call,
-    Operands,
-    execute,
-    per_example,
-    results_per_example,
-)
+from ._call import Bundle, Call, Operands, per_example, results_per_example
 from ._invalid import check_results
 from ._planning import needs_residuals
 from ._point import Point, residual_rows
@@ -172,7 +165,7 @@ def _lower(platform: str, context: Any, *arguments: Any, call: Call) -> Any:
         device = replace(device, native=None)  # it runs where no kernel is registered
 
     def program(*leaves: Array) -> list[Array]:
-        return _flat(execute(call, device, call.structure.unflatten(leaves), n_shards))
+        return _flat(call(device, call.structure.unflatten(leaves), n_shards))
 
     # The sweeps are traced without mesh types: XLA's partitioner follows the operands.
     def plain(avals: Sequence[Any]) -> list[Any]:
@@ -259,7 +252,7 @@ def _traced(call: Call, operands: Operands, shardings: list[Any]) -> list[Array]
     """The sweep in plain JAX operations, which JAX can differentiate."""
 
     def program(operands: Operands) -> list[Array]:
-        return _flat(execute(call, DEVICES["portable"], operands))
+        return _flat(call(DEVICES["portable"], operands))
 
     if shardings[0].mesh.explicit_axes:  # the sweeps are written without mesh types
         automatic: Any = jax.sharding.auto_axes(program, out_sharding=shardings)

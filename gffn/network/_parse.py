@@ -1,7 +1,6 @@
 """Reads the dicts with which users declare a network."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import replace
 from typing import Any
 
 import equinox as eqx
@@ -19,7 +18,7 @@ def as_neuron(name: Name, neuron: object) -> Neuron:
         structure, values = neuron.expanded()
         if neuron.inference:
             blueprint = structure.blueprint.for_inference()
-            structure = replace(structure, blueprint=blueprint)
+            structure = structure.with_blueprint(blueprint)
         return Expanded(structure, values)
     if isinstance(neuron, AbstractNeuron):
         return neuron

@@ -2,14 +2,15 @@
 
 A jitted function keeps every program that it has compiled, so each structure has
 functions of its own. JAX also keeps the treedefs of their arguments and results, long
-after the function has gone. So these take a network's fields, and never the network.
+after the function has gone. So these take a network's fields, and never the network, and
+what they trace sees an `Alias` in place of its structure.
 """
 
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from functools import lru_cache, wraps
 from typing import Any
-from weakref import WeakValueDictionary, finalize
+from weakref import WeakValueDictionary
 
 import equinox as eqx
 import jax
@@ -17,45 +18,38 @@ import jax
 lazy from ._structure import Structure
 
 
-class Programs:
-    """The jitted functions of all equal structures, each of which keeps them alive."""
+class Alias:
+    """Equals a structure, and answers for it as long as an equal one is in use.
+
+    It holds only the key, so a cache of JAX's that stores it keeps no graph alive.
+    """
 
     def __init__(self, structure: Structure):
-        self.jitted: dict[Callable, Callable] = {}
-        self.structure = structure.borrower()
-        """What is traced sees this, so JAX keeps no program alive by storing it."""
+        self.key: Hashable = structure.key
+        self._hash = hash(structure)
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __eq__(self, other: object) -> bool:
+        return self.key == getattr(other, "key", None)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(_keepers[self], name)
 
 
-_in_use: WeakValueDictionary[Structure, Programs] = WeakValueDictionary()
+_keepers: WeakValueDictionary[Alias, Structure] = WeakValueDictionary()
 # These outlive their networks, for a loop that builds and drops the same few each turn.
-_latest: deque[Programs] = deque(maxlen=4)
-
-_MOST_STRANDED_BYTES = 2**28
-_stranded: list[int] = []
-"""About how much each dropped structure takes, with its tables. JAX's caches still hold
-the last few hundred: as a parameter of the primitive, and in the treedefs that Optax's
-jitted helpers have seen. JAX can only be told to forget all, so that waits until it pays.
-"""
+_latest: deque[Structure] = deque(maxlen=4)
 
 
-def _new_programs(structure: Structure) -> Programs:
-    if sum(_stranded) > _MOST_STRANDED_BYTES:
-        _stranded.clear()
-        jax.clear_caches()
-    programs, blueprint = Programs(structure), structure.blueprint
-    size = 2**16 + 192 * len(blueprint.graph.sources.values) + 16 * blueprint.n_params()
-    finalize(programs, _stranded.append, size)
-    return programs
-
-
-def programs_of(structure: Structure) -> Programs:
-    if (programs := _in_use.get(structure)) is None:
-        programs = _new_programs(structure)
-        _in_use[programs.structure] = programs
-    if programs in _latest:
-        _latest.remove(programs)
-    _latest.append(programs)
-    return programs
+def keeper_of(structure: Structure) -> Structure:
+    """The one among equal structures that has their programs."""
+    keeper = _keepers.setdefault(Alias(structure), structure)
+    if keeper in _latest:
+        _latest.remove(keeper)
+    _latest.append(keeper)
+    return keeper
 
 
 def jit_per_structure(
@@ -63,7 +57,7 @@ def jit_per_structure(
 ) -> Callable:
     """`jax.jit` for `function(net, *args)`. No other argument or result is a network."""
 
-    def jitted(cls: Any, structure: Structure) -> Callable:
+    def jitted(cls: Any, structure: Alias) -> Callable:
         def program(fields: tuple, *args: Any) -> Any:
             return function(cls.of_fields(structure, *fields), *args)
 
@@ -73,8 +67,8 @@ def jit_per_structure(
     @wraps(function)
     def call(net: Any, *args: Any) -> Any:
         programs = net.structure.programs
-        if (program := programs.jitted.get(call)) is None:
-            program = programs.jitted[call] = jitted(type(net), programs.structure)
+        if (program := programs.get(call)) is None:
+            program = programs[call] = jitted(type(net), net.structure.alias)
         return program((net.params, net.frozen, net.inference), *args)
 
     return call

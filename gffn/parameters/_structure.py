@@ -7,8 +7,8 @@ Three arrangements of the parameters meet here.
 - The leaves hold the columns' entries without tied copies, split by leaf group.
 """
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable, Iterator
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -18,7 +18,7 @@ from jax.typing import DTypeLike
 from ..compiler import Blueprint, Circuit, circuit_of
 from ..graph import Indices, Ragged, digest, offsets
 from ._arrays import join, on_device, take
-from ._programs import Programs, programs_of
+from ._programs import Alias, keeper_of
 
 FROZEN = -1
 
@@ -80,19 +80,19 @@ class Structure:
         )
 
     @cached_property
-    def _key(self) -> tuple[Blueprint, bytes]:
-        return self.blueprint, digest(self.owner, self.leaf_group)
+    def key(self) -> tuple[Hashable, bytes]:
+        return self.blueprint.key, digest(self.owner, self.leaf_group)
 
     @cached_property
     def _hash(self) -> int:
-        return hash(self._key)
+        return hash((self.blueprint, self.key[1]))
 
     def __hash__(self) -> int:
         return self._hash
 
     def __eq__(self, other: object) -> bool:
         return self is other or (
-            isinstance(other, Structure) and self._key == other._key
+            isinstance(other, Structure | Alias) and self.key == other.key
         )
 
     def __repr__(self) -> str:
@@ -113,18 +113,22 @@ class Structure:
         return circuit_of(self.blueprint)
 
     @cached_property
-    def _own_programs(self) -> Programs | None:
-        return programs_of(self)
+    def _keeper(self) -> Structure | None:
+        """`None` if this is it."""
+        return None if (keeper := keeper_of(self)) is self else keeper
 
-    @property
-    def programs(self) -> Programs:
-        return self._own_programs or programs_of(self)
+    @cached_property
+    def programs(self) -> dict[Callable, Callable]:
+        """The jitted functions, which all equal structures share."""
+        return {} if self._keeper is None else self._keeper.programs
 
-    def borrower(self) -> Structure:
-        """An equal structure that finds the same programs, but does not keep them."""
-        other = object.__new__(Structure)
-        vars(other).update(vars(self), _own_programs=None)
-        return other
+    @cached_property
+    def alias(self) -> Alias:
+        return Alias(self._keeper or self)
+
+    def with_blueprint(self, blueprint: Blueprint) -> Structure:
+        """For one that has the same parameters."""
+        return replace(self, blueprint=blueprint)
 
     @property
     def is_plain(self) -> bool:

@@ -157,7 +157,6 @@ class Objective(eqx.Module):
         terms = self.terms.value
         if self.is_sum and _is_packed(self.rest) and terms.penalty is None:
             return self
-        arrays, others = eqx.partition(for_tracing(self), eqx.is_array)
 
         def uses(arrays: Self, params: Any, examples: Any, key: Any, held: Any) -> Any:
             own, results = eqx.combine(arrays, others), []
@@ -168,7 +167,7 @@ class Objective(eqx.Module):
                 results.append(jax.value_and_grad(own)(widened(params), batch, key))
             return results, held and own.held_out(widened(params), held)
 
-        jaxpr = jax.make_jaxpr(uses)(
-            arrays, for_tracing(params), examples, key, validation
-        )
+        with for_tracing((self, params)) as (objective, params):
+            arrays, others = eqx.partition(objective, eqx.is_array)
+            jaxpr = jax.make_jaxpr(uses)(arrays, params, examples, key, validation)
         return replace(self, terms=Traced(terms, (self.is_sum, fingerprint(jaxpr))))

@@ -5,7 +5,8 @@ global and compiles again for each new `optax.adam(1e-2)`; and its cache keeps t
 structure of every network that it has seen.
 """
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -45,11 +46,18 @@ class _Latest:
 _for_other_models = _Latest()
 
 
-def for_tracing(tree: Any) -> Any:
-    """With structures that own no programs: JAX's caches keep the treedefs that it sees."""
-    return map_networks(
-        lambda net: evolve(net, structure=net.structure.programs.structure), tree
-    )
+_with_aliases = jax.make_user_context(False)
+
+
+@contextmanager
+def for_tracing[Tree](tree: Tree) -> Iterator[Tree]:
+    """Gives its networks aliases, since JAX's caches keep the treedefs that it sees.
+
+    What is traced within is cached apart. Otherwise a jitted function, such as one of
+    Optax's, could hand an alias to a user, who might keep it longer than its structure.
+    """
+    with _with_aliases(True):
+        yield map_networks(lambda n: evolve(n, structure=n.structure.alias), tree)
 
 
 def remembered[Value](model: Any, key: Hashable, make: Callable[[], Value]) -> Value:
@@ -57,7 +65,7 @@ def remembered[Value](model: Any, key: Hashable, make: Callable[[], Value]) -> V
     net = next(filter(is_network, jax.tree.leaves(model, is_network)), None)
     latest = _for_other_models
     if net is not None:
-        latest = net.structure.programs.jitted.setdefault(remembered, _Latest())
+        latest = net.structure.programs.setdefault(remembered, _Latest())
     settings = [own for own in jax.config.values.items() if "log" not in own[0]]
     context = repr(settings), planning_for.value, jax.sharding.get_mesh()
     return latest((key, context), make)
@@ -86,11 +94,8 @@ def call[Value](function: Callable[..., Value], *arguments: Any) -> Value:
 
 def _compile(function: Callable, arguments: Any) -> Callable:
     """JAX sees flat lists and a function that is then dropped, and so keeps nothing."""
-    arrays, others = eqx.partition(for_tracing(arguments), eqx.is_array)
-    (leaves, structure), outlines = jax.tree.flatten(arrays), []
-
     nets = filter(is_network, jax.tree.leaves(arguments, is_network))
-    owners = {net.structure: net.structure for net in nets}
+    owners, outlines = {net.structure: net.structure for net in nets}, []
 
     def flat(*leaves: Any) -> list[Any]:
         result = function(*eqx.combine(structure.unflatten(leaves), others))
@@ -102,7 +107,10 @@ def _compile(function: Callable, arguments: Any) -> Callable:
         return results
 
     flat.__name__ = function.__name__
-    executable = jax.jit(flat).lower(*leaves).compile()
+    with for_tracing(arguments) as aliased:
+        arrays, others = eqx.partition(aliased, eqx.is_array)
+        leaves, structure = jax.tree.flatten(arrays)
+        executable = jax.jit(flat).lower(*leaves).compile()
 
     def program(*arguments: Any) -> Any:
         leaves = filter(eqx.is_array, jax.tree.leaves(arguments))

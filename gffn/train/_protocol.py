@@ -160,9 +160,12 @@ def shapes_of(tree: Any) -> Any:
 
 def protocol_of(optimizer: Any, params: Any, was_by_node: bool) -> Protocol:
     """Leaves stay packed, which is faster, unless the optimiser would act otherwise."""
-    params = jax.tree.map(
-        lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype), for_tracing(params)
-    )
+    outline = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype), params)
+    with for_tracing(outline) as aliased:
+        return _protocol_of(optimizer, aliased, was_by_node)
+
+
+def _protocol_of(optimizer: Any, params: Any, was_by_node: bool) -> Protocol:
     count = count_node_arrays(params)
     sketch = _attempt(optimizer, sketch_by_node(params)) if count else None
     if not isinstance(sketch, _Trial):

@@ -71,7 +71,6 @@ def examples_of(net: Network, xs: Any, ys: Any, weights: Any) -> Examples:
 def _heads(model: Any, xs: Any) -> Heads:
     if isinstance(model, Network):
         return Heads.of(model)
-    still = eqx.nn.inference_mode(for_tracing(model))
-    return Heads(
-        (), np.array(eqx.filter_eval_shape(predict, still, xs[:1], None).shape[1:])
-    )
+    with for_tracing(eqx.nn.inference_mode(model)) as still:
+        outputs = eqx.filter_eval_shape(predict, still, xs[:1], None)
+    return Heads((), np.array(outputs.shape[1:]))
