@@ -307,7 +307,7 @@ def test_dropout_on_a_few_nodes(key, neuron):
         return net.with_flat_params(w)(xs, key=key)
 
     _, y_dot, _ = native = value_jvp_vjp(function, w, xs)
-    steps = [(h * normal(1, *w.shape), h * normal(1, *xs.shape)) for h in (1e-6, -1e-6)]
+    steps = [(h * normal(1, *w.shape), h * normal(2, *xs.shape)) for h in (1e-6, -1e-6)]
     above, below = (function(w + dw, xs + dx) for dw, dx in steps)
     assert_close(y_dot, (above - below) / 2e-6, 1e-6)
     with planning_for(XLA):
