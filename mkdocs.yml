@@ -39,6 +39,7 @@ plugins:
 
 markdown_extensions:
   - pymdownx.superfences
+  - pycon
 
 validation:
   anchors: warn
