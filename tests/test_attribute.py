@@ -223,6 +223,12 @@ def test_examples_and_baselines_go_by_name(small):
     assert found.to_frame().index.tolist() == [(row, "y") for row in "vwxyz"]
 
 
+def test_one_number_is_a_baseline_also_as_an_array(small):
+    expected = gffn.attribute(small, XS[:, :2], baseline=[0.3, 0.3]).array
+    for number in 0.3, jnp.array(0.3):
+        assert_close(gffn.attribute(small, XS[:, :2], baseline=number).array, expected)
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [

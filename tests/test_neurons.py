@@ -190,6 +190,10 @@ def test_check_neuron_finds_a_small_fault_deep_in_a_float32_network(float32, key
         check_neuron(outer, [3], key=key)
 
 
+def test_check_neuron_takes_a_normalised_network(key):
+    check_neuron(gffn.mlp([1, 1], key=key).with_batch_norm("y"), 1, key=key)
+
+
 def test_check_neuron_asks_for_inputs_in_the_domain(key):
     logarithm = gffn.AutodiffNeuron(jnp.log)
     with pytest.raises(ValueError, match="Pass `xs`"):

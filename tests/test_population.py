@@ -267,6 +267,9 @@ def test_a_control_loop_vmap_and_names():
         jax.vmap(lambda own: own(xs))(stacked), np.stack([own(xs) for own in both])
     )
     assert population(xs[:0]).shape == (3, 0, 1)
+    for nobody in [], slice(0), [False] * 3:
+        with pytest.raises(ValueError, match="at least one member"):
+            population[nobody]
     with pytest.raises(ValueError, match=r"\[3, batch, 3\], but got \(2, 8, 3\)"):
         population(np.zeros((2, 8, 3)))
 

@@ -22,6 +22,7 @@ from ..engine import (
     with_baseline,
 )
 from ..graph import Name, Names
+from ..intake import is_traced
 from ..network import Network, NodeValues, point_of, require_network, result_dtype
 from ..neurons import REDUCTIONS
 from ._chain import run, take_last
@@ -85,8 +86,8 @@ def attribute(
     if not names:
         raise ValueError("`of` must name at least one node.")
     xs, rows = float_inputs(net, xs)
-    if isinstance(baseline, Real):
-        baseline = np.full(net.in_size, baseline)
+    if isinstance(baseline, Real) or getattr(baseline, "shape", None) == ():
+        baseline = (jnp if is_traced(baseline) else np).full(net.in_size, baseline)
     if baseline is not None:
         baseline = float_inputs(net, baseline, "`baseline`").array
         if 0 in baseline.shape[:-1]:

@@ -86,6 +86,9 @@ def _values(net: Network, xs: Array, visit: Visitor | None = None) -> Array:
             if visit is not None:
                 visit(name, neuron, _joined(inputs, xs), [a.shape[1:] for a in inputs])
             y = _batched(neuron, inputs, xs)
+        if net.graph.index(name) in net.structure.blueprint.norms:
+            # The neuron comes without its normalisation, so only its rules are checked.
+            y = net.unpack()[name][0](_joined(inputs, xs))
         values[name] = y.reshape(len(xs), *net.shape(name))
     return _joined([values[name] for name in net.outputs], xs)
 

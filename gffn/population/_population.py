@@ -134,10 +134,8 @@ class Population(AbstractCopyable):
     def __getitem__(self, index: Any) -> Network | Self:
         """A member by its position; or, for a slice or an array, a population of some."""
         if isinstance(index, slice) or np.ndim(index):
-            chosen = np.arange(len(self))[
-                index if isinstance(index, slice) else np.asarray(index)
-            ]
-            if not len(chosen):
+            index = index if isinstance(index, slice) else np.asarray(index)
+            if not np.size(index) or not len(chosen := np.arange(len(self))[index]):
                 raise ValueError("A population needs at least one member.")
             labels = map(self.labels.__getitem__, chosen)
             return self.labelled([self[own] for own in chosen], labels)
