@@ -12,7 +12,6 @@ from ._jacobian import sensitivities as sensitivities
 from ._kernels import gradient_norms as gradient_norms
 from ._kernels import ntk as ntk
 from ._laplacian import laplacian as laplacian
-from ._memory import check_fits as check_fits
 from ._memory import chunk_size as chunk_size
 from ._memory import map_chunks as map_chunks
 from ._memory import sum_chunks as sum_chunks

@@ -20,6 +20,7 @@ from ._node_arrays import cut as cut
 from ._node_arrays import is_by_node as is_by_node
 from ._node_arrays import is_network as is_network
 from ._node_arrays import map_networks as map_networks
+from ._node_arrays import networks_of as networks_of
 from ._node_arrays import packed as packed
 from ._node_arrays import require_network as require_network
 from ._node_arrays import shapes_in as shapes_in
@@ -28,6 +29,7 @@ from ._on_batch import looks_at_batch as looks_at_batch
 from ._on_batch import statistics_of as statistics_of
 from ._padded import Padded as Padded
 from ._padded import Padding as Padding
+from ._padded import is_padded as is_padded
 from ._parse import as_neighbours as as_neighbours
 from ._parse import as_neuron as as_neuron
 from ._parse import as_shape as as_shape

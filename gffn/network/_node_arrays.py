@@ -44,6 +44,10 @@ def require_network(net: object) -> None:
         )
 
 
+def networks_of(tree: Any) -> list[Network]:
+    return [*filter(is_network, jax.tree.leaves(tree, is_network))]
+
+
 def map_networks(function: Any, tree: Any) -> Any:
     def one(part: Any) -> Any:
         return function(part) if is_network(part) else part
@@ -120,7 +124,7 @@ def packed(tree: Any) -> Any:
 def count_node_arrays(tree: Any) -> int:
     return sum(
         int(np.count_nonzero(_shares(net.structure, leaf)))
-        for net in filter(is_network, jax.tree.leaves(tree, is_network))
+        for net in networks_of(tree)
         for leaf in net.structure.trainable
     )
 

@@ -87,10 +87,11 @@ class Padded(AbstractCopyable):
         return _map_padded(one, tree)
 
 
-def _map_padded(function: Any, tree: Any) -> Any:
-    def is_padded(part: object) -> bool:
-        return isinstance(part, Padded)
+def is_padded(part: object) -> bool:
+    return isinstance(part, Padded)
 
+
+def _map_padded(function: Any, tree: Any) -> Any:
     return jax.tree.map(
         lambda p: function(p) if is_padded(p) else p, tree, is_leaf=is_padded
     )

@@ -18,6 +18,7 @@ from ..network import (
     is_by_node,
     is_network,
     map_networks,
+    networks_of,
     shapes_in,
 )
 from ..neurons import evolve
@@ -60,8 +61,7 @@ def carry_state[State](
     if not isinstance(net, Network):
         raise TypeError("The arguments are `carry_state(state, net, optimizer)`.")
     own, gaps = without_offsets(state)
-    before = next(filter(is_network, jax.tree.leaves(state, is_network)), None)
-    if before is not None and not jax.tree.leaves(before.frozen):
+    if (before := networks_of(state)) and not jax.tree.leaves(before[0].frozen):
         net = evolve(net, frozen=dict.fromkeys(net.frozen))
     params: Any = by_node(net) if is_by_node(own) else net
     if gaps is None:

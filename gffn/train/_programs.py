@@ -15,7 +15,7 @@ import jax
 
 from ..engine import planning_for
 from ..intake import is_traced
-from ..network import is_network, map_networks
+from ..network import map_networks, networks_of
 from ..neurons import evolve
 
 _MOST_PROGRAMS = 32
@@ -62,10 +62,9 @@ def for_tracing[Tree](tree: Tree) -> Iterator[Tree]:
 
 def remembered[Value](model: Any, key: Hashable, make: Callable[[], Value]) -> Value:
     """Keeps what `make` gives with the programs of the first network in `model`."""
-    net = next(filter(is_network, jax.tree.leaves(model, is_network)), None)
     latest = _for_other_models
-    if net is not None:
-        latest = net.structure.programs.setdefault(remembered, _Latest())
+    if nets := networks_of(model):
+        latest = nets[0].structure.programs.setdefault(remembered, _Latest())
     settings = [own for own in jax.config.values.items() if "log" not in own[0]]
     context = repr(settings), planning_for.value, jax.sharding.get_mesh()
     return latest((key, context), make)
@@ -94,8 +93,8 @@ def call[Value](function: Callable[..., Value], *arguments: Any) -> Value:
 
 def _compile(function: Callable, arguments: Any) -> Callable:
     """JAX sees flat lists and a function that is then dropped, and so keeps nothing."""
-    nets = filter(is_network, jax.tree.leaves(arguments, is_network))
-    owners, outlines = {net.structure: net.structure for net in nets}, []
+    owners = {net.structure: net.structure for net in networks_of(arguments)}
+    outlines = []
 
     def flat(*leaves: Any) -> list[Any]:
         result = function(*eqx.combine(structure.unflatten(leaves), others))

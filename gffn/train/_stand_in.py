@@ -19,7 +19,8 @@ from ..network import (
     Padded,
     Padding,
     is_by_node,
-    is_network,
+    is_padded,
+    networks_of,
     sketch_by_node,
 )
 from ..neurons import evolve
@@ -96,7 +97,7 @@ def _is_entrywise(state: Any, net: Network) -> bool:
     return not is_by_node(state) and all(
         own.structure == net.structure
         and np.shape(array)[-1:] == np.shape(net.params[name])
-        for own in filter(is_network, jax.tree.leaves(state, is_network))
+        for own in networks_of(state)
         for name, leaf in own.params.items()
         for array in jax.tree.leaves(leaf)
     )
@@ -130,8 +131,8 @@ def _verdict(protocol: Protocol, net: Network) -> _Verdict:
 
 def _others(optimizer: Any, outline: Padded) -> list[tuple[int, ...]]:
     """The shapes in the state that lie outside its networks, and so cannot be trimmed."""
-    parts = jax.tree.leaves(protocol_of(optimizer, outline, False).state, _is_padded)
-    return [part.shape for part in parts if not _is_padded(part)]
+    parts = jax.tree.leaves(protocol_of(optimizer, outline, False).state, is_padded)
+    return [part.shape for part in parts if not is_padded(part)]
 
 
 def _ignores_zeros(protocol: Protocol, outline: Padded) -> bool:
@@ -154,7 +155,7 @@ def _ignores_zeros(protocol: Protocol, outline: Padded) -> bool:
 
         grads = jax.tree.map(lambda own: own[1:], drawn)
         state, updates = jax.lax.scan(step, protocol.optimizer.init(point), grads)
-        return updates, [p for p in jax.tree.leaves(state, _is_padded) if _is_padded(p)]
+        return updates, [p for p in jax.tree.leaves(state, is_padded) if is_padded(p)]
 
     def pad(tree: Any) -> Any:
         def one(own: Any) -> np.ndarray:
@@ -168,7 +169,3 @@ def _ignores_zeros(protocol: Protocol, outline: Padded) -> bool:
     # The state's padding must be 0 too, since a resumed run starts with that.
     pairs = zip(*map(jax.tree.leaves, (pad(plain), padded)), strict=True)
     return all(np.allclose(a, b, 1e-4, 1e-12) for a, b in pairs)
-
-
-def _is_padded(part: object) -> bool:
-    return isinstance(part, Padded)

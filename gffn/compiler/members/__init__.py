@@ -3,7 +3,6 @@
 from . import words
 from ._capacity import Capacity as Capacity
 from ._capacity import Sizes as Sizes
-from ._tables import MemberTables as MemberTables
 from ._union import Union as Union
 
 __all__ = ["words"]
