@@ -200,6 +200,15 @@ def test_refine_keeps_the_function_its_ties_and_what_is_frozen():
         gffn.refine(gffn.mlp([1, 1], key=KEY), 10)
 
 
+def test_no_span_covers_nan():
+    broken = gffn.Perceptron(bias=[np.nan])
+    net = network({"x": 1}, h=(broken, ["x"]), y=(gffn.Spline(), ["h"])).freeze("h")
+    with pytest.raises(ValueError, match="no span covers"):
+        gffn.refine(net, 10, np.ones((2, 1)))
+    with pytest.raises(ValueError, match="no span covers"):
+        gffn.init_from_data(net, np.ones((2, 1)), key=KEY)
+
+
 def test_prune_judges_an_edge_by_its_whole_function():
     weight, coefficients = np.array([[0, 0.01, 0.001]]), np.zeros((1, 3, 53))
     coefficients[0, 0, 31] = 0.6  # a narrow bump of height 0.4

@@ -215,6 +215,11 @@ class Spline(AbstractEdgewiseNeuron):
 
 def covering(low: float, high: float) -> tuple[float, float]:
     """A span for values from `low` to `high`, which may be equal up to rounding."""
+    if not (math.isfinite(low) and math.isfinite(high)):
+        raise ValueError(
+            "A spline receives NaN or infinite values for these examples, and no span "
+            "covers those. Check the parameters of the nodes before it."
+        )
     size = max(abs(low), abs(high))
     margin = _MARGIN * (high - low) if high - low > 1e-5 * size else max(size, 1)
     return float(low - margin), float(high + margin)
