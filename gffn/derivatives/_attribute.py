@@ -22,7 +22,7 @@ from ..engine import (
     with_baseline,
 )
 from ..graph import Name, Names
-from ..intake import is_traced
+from ..intake import as_numbers
 from ..network import Network, NodeValues, point_of, require_network, result_dtype
 from ..neurons import REDUCTIONS
 from ._chain import run, take_last
@@ -87,7 +87,7 @@ def attribute(
         raise ValueError("`of` must name at least one node.")
     xs, rows = float_inputs(net, xs)
     if isinstance(baseline, Real) or getattr(baseline, "shape", None) == ():
-        baseline = (jnp if is_traced(baseline) else np).full(net.in_size, baseline)
+        baseline = as_numbers(baseline, "`baseline`").repeat(net.in_size)
     if baseline is not None:
         baseline = float_inputs(net, baseline, "`baseline`").array
         if 0 in baseline.shape[:-1]:
