@@ -1,3 +1,4 @@
+import gc
 import os
 from pathlib import Path
 
@@ -21,6 +22,14 @@ def float32():
     """JAX's default precision, which the other tests turn off."""
     with jax.enable_x64(False):
         yield
+
+
+@pytest.fixture
+def small_heap():
+    """Collections skip what is older than the test, such as all that JAX has cached."""
+    gc.freeze()
+    yield
+    gc.unfreeze()
 
 
 @pytest.fixture(scope="session")

@@ -88,6 +88,7 @@ def test_edits_compile_nothing_and_train_as_a_plain_loop_does(net):
     assert before.state[0].count == 7
 
 
+@pytest.mark.usefixtures("small_heap")
 def test_the_programs_keep_no_network_alive(net):
     edited = net.add_edges(absent_from(net)[-1:])
     state = gffn.fit(net, XS, YS, optimizer=ADAM, epochs=1).state

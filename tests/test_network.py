@@ -207,6 +207,7 @@ def test_edges_between_vectors_and_into_other_kinds():
         lambda net: pickle.loads(pickle.dumps(net)),
     ],
 )
+@pytest.mark.usefixtures("small_heap")
 def test_a_derived_network_is_immutable_and_is_freed(key, derive):
     net = derive(gffn.mlp([2, 3, 1], key=key))
     net(np.ones(2))
@@ -218,6 +219,7 @@ def test_a_derived_network_is_immutable_and_is_freed(key, derive):
     assert reference() is None
 
 
+@pytest.mark.usefixtures("small_heap")
 def test_copies_leave_no_module_behind(key):
     def n_modules():
         gc.collect()

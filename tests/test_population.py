@@ -191,6 +191,7 @@ def test_the_next_generation_is_not_traced_again_and_its_gradient_is_its_own():
         jax.jit(lambda own: own[0])(population)
 
 
+@pytest.mark.usefixtures("small_heap")
 def test_optax_and_noise_leave_the_graphs_alone():
     population, xs = generation(3), normal(0, 8, 3)
     optimizer = optax.chain(

@@ -108,6 +108,7 @@ def test_orbax_restores_a_network_that_has_empty_fields(key, tmp_path, inference
         assert eqx.tree_equal(checkpointer.restore(tmp_path / "nets", blank), nets)
 
 
+@pytest.mark.usefixtures("small_heap")
 def test_jax_keeps_no_dropped_graph_and_hands_out_no_alias(key):
     def fitted(name):
         """The penalty makes Optax's jitted helpers see the network itself."""
@@ -124,6 +125,7 @@ def test_jax_keeps_no_dropped_graph_and_hands_out_no_alias(key):
     assert type(step.structure) is type(net.structure)
 
 
+@pytest.mark.usefixtures("small_heap")
 def test_a_dropped_networks_programs_are_freed(key):
     def live():
         gc.collect()
