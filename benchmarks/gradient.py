@@ -12,6 +12,8 @@ from collections.abc import Iterator
 from contextlib import ExitStack
 from functools import partial
 
+lazy from matplotlib.figure import Figure
+
 from . import command, ours, peers
 from .processes import Missing, Process
 from .timing import in_turns, ratio, summary
@@ -93,11 +95,30 @@ def means(steps: dict[str, dict]) -> Iterator[str]:
         yield f"- `mlp` takes {share:.2f} of `eqx.nn.MLP`'s {layers:.3g} ms."
 
 
+def chart(steps: dict[str, dict], path: str) -> None:
+    figure = Figure(figsize=(7, 0.9 + 0.35 * len(steps)), layout="constrained")
+    axes = figure.subplots()
+    for (name, label), marker in zip(
+        ({"gffn": "gffn"} | RIVALS).items(), "os^|x", strict=True
+    ):
+        if times := {title: own[name] for title, own in steps.items() if own.get(name)}:
+            axes.plot([*times.values()], [*times], marker, ms=9, label=label.strip("`"))
+    axes.set(
+        xscale="log", xlabel="Milliseconds per gradient", ylim=(len(steps) - 0.5, -0.5)
+    )
+    axes.grid(alpha=0.3)
+    figure.legend(loc="outside upper center", ncols=5, frameon=False)
+    figure.savefig(path, dpi=110)
+
+
 if __name__ == "__main__":
     others = [*LIBRARIES, "torch", "c", "equinox"]
     parser = command.parser(__doc__, batch=256, peers=others, checkout=True)
     parser.add_argument("workloads", nargs="*", choices=WORKLOADS)
     parser.add_argument("--seconds", type=float, default=1, help="to time a contender")
+    parser.add_argument("--chart", help="a file for a picture of the times")
     measured: dict[str, dict] = {}
-    command.show(rows(parser.parse_args(), measured))
+    command.show(rows(options := parser.parse_args(), measured))
     print(*means(measured), sep="\n")
+    if options.chart:
+        chart(measured, options.chart)
