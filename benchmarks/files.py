@@ -54,7 +54,7 @@ def graph_times(workload: Workload, folder: Path) -> dict[str, float]:
         lambda: net.add_node("new", gffn.Perceptron(), [first], [last], key=key),
     )
     timed("remove_nodes", lambda: net.remove_nodes([net.nodes[0]]))
-    timed("prune", lambda: net.prune(fraction=0.1))
+    timed("prune", lambda: net.prune(0.1))
     timed("save", lambda: gffn.save(folder / "net.npz", net))
     timed("load", lambda: gffn.load(folder / "net.npz"))
     return times

@@ -125,15 +125,14 @@ class Problem:
     def _sensitivities(
         self, xs: Array, seed: Callable[[Array], Array] | None
     ) -> tuple[Point, Array, Sensitivities]:
-        exits, everything = self.circuit.exits, np.arange(self.circuit.n_rows)
+        """Only a derivative in the parameters needs the values of all rows."""
+        exits, by_inputs = self.circuit.exits, self.wrt == "inputs"
+        rows = exits if by_inputs else np.arange(self.circuit.n_rows)
         values, point = linearise(
-            route(self.blueprint, everything), point_of(self.net, xs)[0]
+            route(self.blueprint, rows), point_of(self.net, xs)[0]
         )
-        seeds = (
-            None
-            if seed is None
-            else seed(take_last(values, exits)).astype(values.dtype)
-        )
+        y = values if by_inputs else take_last(values, exits)
+        seeds = None if seed is None else seed(y).astype(y.dtype)
         return point, values, run(self.orders[self.choice], exits, point, seeds)
 
     def jacobian(
