@@ -158,11 +158,15 @@ def _listed(
     return listed, [()] * count + [field.shape for field in read]
 
 
-@lru_cache(maxsize=256)
-def feature_rule(family: Family, dtype: np.dtype) -> Formula:
-    """The partial derivatives of `term` by its fields, and then their slopes."""
+@_kept
+def _feature_rule(family: Family, dtype: np.dtype) -> Formula:
     listed, shapes = _listed(family, _term_partials, is_term=True)
     return Formula.of(lambda *own: listed(*own)[1:], shapes, dtype, order=1)
+
+
+def feature_rule(family: Family, dtype: np.dtype) -> Formula:
+    """The partial derivatives of `term` by its fields, and then their slopes."""
+    return _feature_rule(object(), family, dtype)
 
 
 def has_native_band(family: Family) -> bool:

@@ -13,6 +13,7 @@ from jaxtyping import Array, Float
 
 from ....compiler import Family
 from ....compiler.native import Cpu
+from .._rules import feature_rule
 from . import _banded_kernels as kernels
 from ._compile import Kernel, Target, host, launch
 from ._threads import LINE, Needs
@@ -44,7 +45,8 @@ class Banded:
             self.x.shape[2],
         )
         tile = min(cpu.row_registers * lanes, 1 << (self.units - 1).bit_length())
-        self.settings = kernels.Settings(self.family, dtype, tile, lanes)
+        rule = feature_rule(self.family, dtype)
+        self.settings = kernels.Settings(self.family, rule, dtype, tile, lanes)
         # The added examples have no cotangent, and repeat one that the rule can take.
         self.padding = (0, 0), (0, 0), (0, -self.batch % lanes)
         self.x = jnp.pad(self.x, self.padding, "edge")

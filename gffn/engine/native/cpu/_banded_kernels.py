@@ -18,7 +18,7 @@ from ....compiler import Family
 from ....neurons import Band
 from .._arrays import Stored
 from .._code import Buffer
-from .._rules import feature_rule
+from .._translate import Formula
 from .._values import Number, Value, at_most, fold, lane_sum, transposed
 from ._compile import Job
 from ._threads import call_named, define, finish
@@ -27,6 +27,7 @@ from ._tile import Packed
 
 class Settings(NamedTuple):
     family: Family
+    rule: Formula
     dtype: np.dtype
     tile: int
     """In units."""
@@ -41,7 +42,7 @@ class Settings(NamedTuple):
 
     def n_scratch(self, batch: int, n_totals: int) -> int:
         """Two tiles of weights, a row for each result of the rule, and the totals."""
-        results = feature_rule(self.family, self.dtype).structure.num_leaves
+        results = self.rule.structure.num_leaves
         return 2 * sum(self.lengths.values()) * self.tile + results * batch + n_totals
 
 
@@ -115,7 +116,7 @@ class _Source:
     def __init__(self, layer: _Layer, scratch: Buffer, slot: Value):
         self.layer, self.code, self.slot = layer, layer.code, slot
         self.settings, self.buffers = layer.settings, layer.buffers
-        self.rule = feature_rule(self.settings.family, self.settings.dtype)
+        self.rule = self.settings.rule
         self.rows: dict[tuple[str, str], Packed] = {}
         for prefix in "param", "bar":
             for name, length in layer.lengths.items():
