@@ -16,7 +16,7 @@ from ....compiler.native import Cpu
 from .._rules import feature_rule
 from . import _banded_kernels as kernels
 from ._compile import Kernel, Target, host, launch
-from ._threads import LINE, Needs
+from ._threads import Needs, lines
 
 type Totals = Float[Array, "blocks units batch"]
 type Sources = Float[Array, "blocks slots batch"]
@@ -79,11 +79,11 @@ class Banded:
         operands: dict[str, Array],
         shapes: Mapping[str, tuple[int, ...]],
     ) -> dict[str, Array]:
-        _, dtype, tile, lanes = settings = self.settings
+        *_, dtype, tile, lanes = settings = self.settings
         (_, slots, batch), is_forward = self.x.shape, write is kernels.forward
         n_totals = math.ceil(self.units / tile) * tile * batch
         lengths = settings.n_scratch(batch, n_totals), n_totals * is_forward
-        scratch, sums = (math.ceil(n * dtype.itemsize / LINE) for n in lengths)
+        scratch, sums = (lines(n, dtype) for n in lengths)
         needs = Needs(
             # Each part of the way back transposes all totals anew.
             min(slots, os.process_cpu_count() or 1),
